@@ -1,0 +1,84 @@
+# make            the libraries and the command, in build/
+# make demo       the main job, on a real PostgreSQL pool and real files
+# make test       the Rust, C and Python tests
+# make bench      every benchmark beside its baseline; `make bench-NAME` runs benches/NAME.c
+# make install    honours PREFIX, LIBDIR and DESTDIR
+# make header     rewrites include/rescind.h from src/ffi
+
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+CARGO ?= cargo
+PYTHON ?= python3
+OBJCOPY ?= objcopy
+CARGO_TARGET_DIR ?= target
+
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+SONAME := librescind.so.0
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
+LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_core.a
+
+.PHONY: all header install test test-rust test-header test-python lint clean
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+all: $(LIBRARIES)
+
+# Cargo's archive would replace the host's libm functions and collide with any other Rust archive.
+# This keeps what the exports reach, as one object whose only global symbols are rescind_*.
+define seal_archive
+	$(LD) -r --gc-sections --force-group-allocation -o $(2:.a=.o) $(1) \
+	    $$(readelf -sW $(1) | awk '$$5 == "GLOBAL" && $$7 != "UND" && $$8 ~ /^rescind_/ { print "-u", $$8 }')
+	$(OBJCOPY) -w --keep-global-symbol='rescind_*' --strip-debug --strip-unneeded \
+	    -R .llvmbc -R .llvmcmd $(2:.a=.o)
+	rm -f $(2) && $(AR) rcs $(2) $(2:.a=.o) && rm $(2:.a=.o)
+endef
+
+build/lib/$(SONAME) build/lib/librescind.a &: $(RUST_SOURCES)
+	@mkdir -p build/lib
+	$(CARGO) rustc --release --lib --no-default-features --features std,capi \
+	    --crate-type cdylib,staticlib -- -C link-arg=-Wl,-soname,$(SONAME)
+	install -m 755 $(CARGO_TARGET_DIR)/release/librescind.so build/lib/$(SONAME)
+	ln -sf $(SONAME) build/lib/librescind.so
+	$(call seal_archive,$(CARGO_TARGET_DIR)/release/librescind.a,build/lib/librescind.a)
+
+build/lib/librescind_core.a: $(RUST_SOURCES)
+	@mkdir -p build/lib
+	$(CARGO) rustc --profile core --lib --no-default-features --features capi \
+	    --crate-type staticlib -- --cfg rescind_core_archive
+	$(call seal_archive,$(CARGO_TARGET_DIR)/core/librescind.a,$@)
+
+build/rescind.h: build.rs $(wildcard src/ffi/*.rs)
+	@mkdir -p build
+	touch build.rs
+	RESCIND_HEADER="$(CURDIR)/$@" $(CARGO) check --quiet --lib --no-default-features --features header
+
+header: build/rescind.h
+	cp $< include/rescind.h
+
+install: all
+	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(LIBDIR)/pkgconfig"
+	install -m 644 include/rescind.h "$(DESTDIR)$(PREFIX)/include"
+	install -m 644 build/lib/librescind.a build/lib/librescind_core.a "$(DESTDIR)$(LIBDIR)"
+	install -m 755 build/lib/$(SONAME) "$(DESTDIR)$(LIBDIR)"
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/librescind.so"
+	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(VERSION)|' \
+	    rescind.pc.in > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
+
+include c_tests/rules.mk benches/rules.mk
+-include bindings/postgres/rules.mk
+
+test: test-rust test-header test-c test-python
+
+test-rust:
+	$(CARGO) test
+
+test-header: build/rescind.h
+	@cmp -s $< include/rescind.h || { echo 'include/rescind.h is stale: run make header' >&2; exit 1; }
+	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/rescind.h
+
+test-python: all
+	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
+	    $(PYTHON) -m unittest discover -s bindings/python/tests
+
+clean:
+	rm -rf build dist $(CARGO_TARGET_DIR)

@@ -1,0 +1,23 @@
+# benches/NAME.c links both builds of c_tests/baselines/NAME.c, if there is one.
+# The baselines and peers need libxxhash-dev, libdb5.3-dev and libsqlite3-dev.
+
+BENCHES := $(patsubst benches/%.c,%,$(wildcard benches/*.c))
+baselines_of = $(if $(wildcard c_tests/baselines/$(1).c),build/baselines/$(1)_o2.o build/baselines/$(1)_native.o)
+
+BENCH_BASELINES_index := $(call baselines_of,pool)
+BENCH_LIBS_store := -ldb -lsqlite3
+
+.PHONY: bench
+
+.SECONDEXPANSION:
+build/bench/%: benches/%.c $(C_HEADERS) $(wildcard benches/*.h benches/*/*.h) $$(call baselines_of,$$*) \
+               $$(BENCH_BASELINES_$$*) build/lib/librescind.a
+	@mkdir -p $(@D)
+	$(CC) $(C_FLAGS) -O2 -o $@ $(filter-out %.h,$^) $(BENCH_LIBS_$*) -lm -lpthread -ldl
+
+bench-%: build/bench/%
+	@$<
+
+# One after another, also under `make -j`: a benchmark needs the machine to itself.
+bench: $(addprefix build/bench/,$(BENCHES))
+	@for bench in $^; do $$bench || exit 1; done

@@ -1,0 +1,31 @@
+//! The C ABI. These files convert arguments and hold no logic.
+//!
+//! Each file named in build.rs becomes a section of `include/rescind.h`: its `//!` comment
+//! introduces the section, and its `///` comments are the manual.
+
+#![allow(non_camel_case_types)]
+
+mod arguments;
+
+mod status;
+
+mod pool;
+
+mod pool_index;
+
+mod undo;
+
+mod prepared;
+
+/// The core archive has no unwinder and no C library to report through, so it traps.
+#[cfg(rescind_core_archive)]
+#[panic_handler]
+fn trap(_: &core::panic::PanicInfo<'_>) -> ! {
+    // SAFETY: the instruction raises a signal and does not return.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::asm!("ud2", options(noreturn, nomem, nostack));
+        #[cfg(target_arch = "aarch64")]
+        core::arch::asm!("udf #0", options(noreturn, nomem, nostack));
+    }
+}

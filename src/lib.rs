@@ -1,0 +1,27 @@
+//! Rollback and recovery for databases, without the steps that grow with size.
+//!
+//! | piece | job | needs |
+//! | --- | --- | --- |
+//! | [`pool`] | find the buffers of truncated or dropped relations | `no_std` |
+//! | [`undo`] | walk undo chains; abort in constant time | `no_std` |
+//! | [`prepared`] | replay two-phase commit from memory | `no_std` |
+//!
+//! The `no_std` pieces never allocate: each lives in a [`Region`] that the caller owns.
+
+#![no_std]
+
+#[cfg(any(feature = "std", test))]
+extern crate std;
+
+mod error;
+mod region;
+
+pub mod pool;
+pub mod prepared;
+pub mod undo;
+
+#[cfg(feature = "capi")]
+mod ffi;
+
+pub use error::{Error, ErrorKind};
+pub use region::{Line, Region};

@@ -1,0 +1,1 @@
+//! Finding the buffers of truncated or dropped relations.

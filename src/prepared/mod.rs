@@ -1,0 +1,1 @@
+//! Prepared transactions, replayed from memory.

@@ -1,0 +1,1 @@
+//! Undo chains and constant-time abort.
