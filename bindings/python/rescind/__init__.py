@@ -1,0 +1,11 @@
+"""Rollback and recovery for databases, without the steps that grow with size."""
+
+from rescind._native import Conflict, Error, Status
+from rescind._native import version as __version__
+
+__all__ = [
+    "Conflict",
+    "Error",
+    "Status",
+    "__version__",
+]
