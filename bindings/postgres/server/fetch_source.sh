@@ -8,10 +8,11 @@ apt=$cache/apt
 rm -rf "$apt"
 mkdir -p "$apt/lists/partial" "$apt/parts" "$apt/download"
 
-# The source comes from the same mirrors as the machine's binary packages.
+# The source comes from the same mirrors as the machine's binary packages. The label leaves out
+# the security suite, whose files come and go with each fix.
 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 apt-get indextargets --format "deb-src [signed-by=$keyring] \$(REPO_URI) \$(RELEASE) main" \
-    'Identifier: Packages' 'Origin: Debian' 'Component: main' | sort -u >"$apt/sources.list"
+    'Identifier: Packages' 'Label: Debian' 'Component: main' | sort -u >"$apt/sources.list"
 if [ ! -s "$apt/sources.list" ]; then
     echo 'apt knows no Debian mirror: run apt-get update, or pass PG_SOURCE=DIR' >&2
     exit 1
