@@ -16,6 +16,7 @@ mod pool_index;
 mod undo;
 
 mod prepared;
+mod prepared_spill;
 
 /// The core archive has no unwinder and no C library to report through, so it traps.
 #[cfg(rescind_core_archive)]

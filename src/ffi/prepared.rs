@@ -1,1 +1,464 @@
-//! prepared
+//! prepared: replaying two-phase commit from memory
+//!
+//! A table of the open prepared transactions, found by xid or by global identifier (GID) in
+//! constant time. Each entry says where its state lies in your log. Replay only adds and removes
+//! entries; a checkpoint tells you which have lived long enough to need spilling.
+//!
+//! Concurrency: the table takes no lock. Guard it with one reader-writer lock, held shared for
+//! calls that take a const table and exclusive for the others. You may release it between any
+//! two calls, also during a checkpoint.
+//!
+//! If killed: a call that takes a const table has changed nothing. Another call has either taken
+//! effect, or not, or left the table marked as damaged, so that every later call fails until you
+//! initialise and refill it. Exceptions are stated below.
+//!
+//! Errors: any call may also return RESCIND_ERR_MAGIC or RESCIND_ERR_VERSION if `table` is not a
+//! table, and RESCIND_ERR_DAMAGED if it is damaged.
+
+use core::ffi::{c_char, c_void};
+use core::fmt::{self, Write};
+use core::mem::{MaybeUninit, offset_of};
+
+use static_assertions::{assert_eq_align, assert_eq_size, const_assert_eq};
+
+use super::arguments::{in_out, input, input_array, optional_output, output, output_array, run};
+use super::status::rescind_status;
+use crate::prepared::{Checkpoint, Entry, MAX_CAPACITY, MAX_GID_BYTES, Stage, Summary, Table};
+use crate::{Error, ErrorKind, Region};
+
+/// The longest GID. A GID is any bytes, and may be empty.
+pub const RESCIND_MAX_GID_BYTES: usize = 200;
+/// The most entries that a table can hold.
+pub const RESCIND_PREPARED_MAX_CAPACITY: usize = 268435456;
+/// Room for any line that a `rescind_prepared_format_*` call writes, with its NUL.
+pub const RESCIND_PREPARED_LINE_BYTES: usize = 1024;
+
+/// Stage: the xid and the GID are claimed, and the log positions are not known yet.
+pub const RESCIND_PREPARED_RESERVED: u32 = 1;
+/// Stage: the state is in your log only.
+pub const RESCIND_PREPARED_LOGGED: u32 = 2;
+/// Stage: a checkpoint has yielded the entry and was not confirmed, so a copy may exist.
+pub const RESCIND_PREPARED_OFFERED: u32 = 3;
+/// Stage: the state is durable outside your log.
+pub const RESCIND_PREPARED_SPILLED: u32 = 4;
+
+/// A table of prepared transactions.
+pub struct rescind_prepared;
+
+/// A copy of one entry, which stays valid whatever happens to the table.
+#[repr(C)]
+pub struct rescind_prepared_entry {
+    pub xid: u64,
+    /// The log position where its state starts. With `end`, 0 if it is not known.
+    pub start: u64,
+    /// The log position just past its state.
+    pub end: u64,
+    /// Whatever you like.
+    pub host_word: u64,
+    /// RESCIND_PREPARED_RESERVED, _LOGGED, _OFFERED or _SPILLED.
+    pub stage: u32,
+    pub gid_size: u32,
+    /// `gid_size` bytes and then a NUL; the rest is not written.
+    pub gid: [c_char; 208],
+}
+
+/// A checkpoint's progress. It needs no closing.
+#[repr(C)]
+pub struct rescind_prepared_checkpoint {
+    pub opaque: [u64; 3],
+}
+
+/// The counts of a table, and what it holds back.
+#[repr(C)]
+pub struct rescind_prepared_summary {
+    /// All entries.
+    pub count: u64,
+    /// Those that are spilled.
+    pub spilled: u64,
+    /// Those that are reserved. The rest are in the log.
+    pub reserved: u64,
+    /// The least xid of any entry; UINT64_MAX if there is none.
+    pub oldest_xid: u64,
+    /// The least start of any logged or offered entry; UINT64_MAX if there is none.
+    pub oldest_position: u64,
+}
+
+const_assert_eq!(RESCIND_MAX_GID_BYTES, MAX_GID_BYTES);
+const_assert_eq!(RESCIND_PREPARED_MAX_CAPACITY, MAX_CAPACITY);
+const_assert_eq!(RESCIND_PREPARED_RESERVED, Stage::Reserved as u32);
+const_assert_eq!(RESCIND_PREPARED_LOGGED, Stage::Logged as u32);
+const_assert_eq!(RESCIND_PREPARED_OFFERED, Stage::Offered as u32);
+const_assert_eq!(RESCIND_PREPARED_SPILLED, Stage::Spilled as u32);
+assert_eq_size!(rescind_prepared_entry, [u64; 31]);
+const_assert_eq!(offset_of!(rescind_prepared_entry, stage), 32);
+const_assert_eq!(offset_of!(rescind_prepared_entry, gid), 40);
+assert_eq_size!(rescind_prepared_summary, [u64; 5]);
+assert_eq_size!(rescind_prepared_checkpoint, Checkpoint);
+assert_eq_align!(rescind_prepared_checkpoint, Checkpoint);
+
+#[inline(always)]
+pub(super) fn copy_out(entry: Entry<'_>, to: &mut MaybeUninit<rescind_prepared_entry>) {
+    let (to, gid_size) = (to.as_mut_ptr(), entry.gid.len().min(MAX_GID_BYTES));
+    // SAFETY: `to` comes from a reference, and its `gid` has room for the longest GID and a NUL.
+    unsafe {
+        ((*to).xid, (*to).start, (*to).end) = (entry.xid, entry.start, entry.end);
+        ((*to).host_word, (*to).stage) = (entry.host_word, entry.stage as u32);
+        (*to).gid_size = gid_size as u32;
+        let gid = (&raw mut (*to).gid).cast::<u8>();
+        gid.copy_from(entry.gid.as_ptr(), gid_size);
+        gid.add(gid_size).write(0);
+    }
+}
+
+#[inline(always)]
+fn stage_of(number: u32) -> Result<Stage, Error> {
+    Stage::from_number(number).ok_or(Error::argument("there is no such stage"))
+}
+
+/// # Safety
+/// As `input`.
+pub(super) unsafe fn entry_in<'a>(from: *const rescind_prepared_entry) -> Result<Entry<'a>, Error> {
+    // SAFETY: the caller's promise. Only the GID's own bytes are read: the rest may be unwritten.
+    unsafe {
+        input(from.cast::<MaybeUninit<rescind_prepared_entry>>())?;
+        let gid_size = (*from).gid_size as usize;
+        if gid_size > MAX_GID_BYTES {
+            return Err(ErrorKind::GidTooLong.into());
+        }
+        let gid = input_array((&raw const (*from).gid).cast(), gid_size)?;
+        let entry = Entry::new((*from).xid, gid, (*from).start, (*from).end);
+        Ok(Entry { host_word: (*from).host_word, stage: stage_of((*from).stage)?, ..entry })
+    }
+}
+
+#[inline(always)]
+fn deliver(
+    found: Option<Entry<'_>>,
+    to: Option<&mut MaybeUninit<rescind_prepared_entry>>,
+) -> Result<(), Error> {
+    let found = found.ok_or(ErrorKind::NotFound)?;
+    if let Some(to) = to {
+        copy_out(found, to);
+    }
+    Ok(())
+}
+
+/// The part of a C buffer that is still unwritten.
+struct Text<'a>(&'a mut [u8]);
+
+impl Write for Text<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let next = self.0.split_off_mut(..text.len()).ok_or(fmt::Error)?;
+        next.copy_from_slice(text.as_bytes());
+        Ok(())
+    }
+}
+
+fn write_line(line: &mut [u8], value: impl fmt::Display) -> Result<(), Error> {
+    if line.len() < RESCIND_PREPARED_LINE_BYTES {
+        return Err(ErrorKind::TooSmall.into());
+    }
+    write!(Text(line), "{value}\0").map_err(|_| ErrorKind::TooSmall.into())
+}
+
+/// The memory that a table of `capacity` entries needs: at most 304 bytes each, and a constant.
+/// Any thread may call this. Errors: RESCIND_ERR_LIMIT above RESCIND_PREPARED_MAX_CAPACITY.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_size(
+    capacity: usize,
+    size_bytes: *mut usize,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        output(size_bytes)?.write(Table::size(capacity)?);
+        Ok(())
+    })
+}
+
+/// Makes an empty table in `memory`. Clients choose GIDs, so `seed` should be random and secret.
+/// Nothing else may use the memory meanwhile. If killed: call it again.
+/// Errors: RESCIND_ERR_LIMIT, RESCIND_ERR_TOO_SMALL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_init(
+    memory: *mut c_void,
+    size_bytes: usize,
+    capacity: usize,
+    seed: u64,
+    table: *mut *mut rescind_prepared,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let table = output(table)?;
+        Table::init(Region::from_raw(memory.cast(), size_bytes)?, capacity, seed)?;
+        table.write(memory.cast());
+        Ok(())
+    })
+}
+
+/// Finds the table in memory that was initialised before, perhaps at another address. It needs no
+/// lock and changes nothing. Errors: RESCIND_ERR_TOO_SMALL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_attach(
+    memory: *mut c_void,
+    size_bytes: usize,
+    table: *mut *mut rescind_prepared,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let table = output(table)?;
+        Table::attach(Region::from_raw(memory.cast(), size_bytes)?)?;
+        table.write(memory.cast());
+        Ok(())
+    })
+}
+
+/// Adds an entry. `stage` is RESCIND_PREPARED_LOGGED; or _RESERVED, to claim the GID before the
+/// positions are known; or _SPILLED, for state found at start-up. Pass 0 for unknown positions.
+/// Errors, in this order: RESCIND_ERR_GID_TOO_LONG; RESCIND_ERR_ARGUMENT if `start` is past `end`
+/// or the stage is another; RESCIND_ERR_DUPLICATE_XID; RESCIND_ERR_DUPLICATE_GID; RESCIND_ERR_FULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_add(
+    table: *mut rescind_prepared,
+    xid: u64,
+    gid: *const c_char,
+    gid_size: usize,
+    start: u64,
+    end: u64,
+    host_word: u64,
+    stage: u32,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let (gid, stage) = (input_array(gid.cast(), gid_size)?, stage_of(stage)?);
+        Table::from_handle(table)?.add(Entry { xid, gid, start, end, host_word, stage })
+    })
+}
+
+/// Adds an entry met in recovery, where the log overlaps what was spilled. Unlike
+/// rescind_prepared_add, it accepts a GID that is in use, and an entry that is already here as
+/// spilled (the same xid and GID, and the same positions or none) stays as it is.
+/// Errors: those of rescind_prepared_add, except RESCIND_ERR_DUPLICATE_GID.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_replay(
+    table: *mut rescind_prepared,
+    xid: u64,
+    gid: *const c_char,
+    gid_size: usize,
+    start: u64,
+    end: u64,
+    host_word: u64,
+    stage: u32,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let (gid, stage) = (input_array(gid.cast(), gid_size)?, stage_of(stage)?);
+        Table::from_handle(table)?.replay(Entry { xid, gid, start, end, host_word, stage })
+    })
+}
+
+/// Removes an entry, and copies it to `entry` unless that is null. If its stage is
+/// RESCIND_PREPARED_OFFERED or _SPILLED, you may have spilled state to delete.
+/// Errors: RESCIND_ERR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_remove(
+    table: *mut rescind_prepared,
+    xid: u64,
+    entry: *mut rescind_prepared_entry,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let to = optional_output(entry)?;
+        deliver(Some(Table::from_handle(table)?.remove(xid)?), to)
+    })
+}
+
+/// Copies the entry with this xid to `entry`, unless that is null. Errors: RESCIND_ERR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_find_xid(
+    table: *const rescind_prepared,
+    xid: u64,
+    entry: *mut rescind_prepared_entry,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe { deliver(Table::from_handle(table)?.find_xid(xid)?, optional_output(entry)?) })
+}
+
+/// Copies the entry with this GID to `entry`, unless that is null. If replay repeated the GID, it
+/// is the last one added. Errors: RESCIND_ERR_NOT_FOUND, RESCIND_ERR_GID_TOO_LONG.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_find_gid(
+    table: *const rescind_prepared,
+    gid: *const c_char,
+    gid_size: usize,
+    entry: *mut rescind_prepared_entry,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let table = Table::from_handle(table)?;
+        let found = table.find_gid(input_array(gid.cast(), gid_size)?)?;
+        deliver(found, optional_output(entry)?)
+    })
+}
+
+/// Gives a reserved entry its log positions, which makes it logged. Errors: RESCIND_ERR_ARGUMENT
+/// if `start` is past `end`; RESCIND_ERR_NOT_FOUND; RESCIND_ERR_STATE if it is not reserved.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_set_positions(
+    table: *mut rescind_prepared,
+    xid: u64,
+    start: u64,
+    end: u64,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe { Table::from_handle(table)?.set_positions(xid, start, end) })
+}
+
+/// Changes an entry's host word. Errors: RESCIND_ERR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_set_host_word(
+    table: *mut rescind_prepared,
+    xid: u64,
+    host_word: u64,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe { Table::from_handle(table)?.set_host_word(xid, host_word) })
+}
+
+/// Starts a checkpoint, and ends any earlier one that was not confirmed. Entries may be added and
+/// removed while it runs, but each whose state ends at or before `redo` must have its positions
+/// by now. To give a checkpoint up, forget it: the next one offers its entries again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_checkpoint_begin(
+    table: *mut rescind_prepared,
+    redo: u64,
+    checkpoint: *mut rescind_prepared_checkpoint,
+) -> rescind_status {
+    // SAFETY: the header's contract; the two checkpoint types have one size and alignment.
+    run(|| unsafe {
+        let checkpoint = output(checkpoint.cast::<Checkpoint>())?;
+        let _ = checkpoint.write(Table::from_handle(table)?.checkpoint_begin(redo)?);
+        Ok(())
+    })
+}
+
+/// Copies out the next unspilled entries whose state ends at or before the redo point, in no set
+/// order; `*count == 0` means that there are no more. If killed: some are marked as offered.
+/// Errors: RESCIND_ERR_ARGUMENT if `capacity` is 0; RESCIND_ERR_STATE if the checkpoint has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_checkpoint_next(
+    table: *mut rescind_prepared,
+    checkpoint: *mut rescind_prepared_checkpoint,
+    entries: *mut rescind_prepared_entry,
+    capacity: usize,
+    count: *mut usize,
+) -> rescind_status {
+    // SAFETY: the header's contract; any bytes are a `Checkpoint`.
+    run(|| unsafe {
+        let (mut table, checkpoint) = (Table::from_handle(table)?, in_out(checkpoint.cast())?);
+        let entries = output_array(entries.cast(), capacity)?;
+        if entries.is_empty() {
+            return Err(Error::argument("there is no room for an entry"));
+        }
+        let count = output(count)?.write(0);
+        for to in entries {
+            let Some(entry) = table.checkpoint_next(checkpoint)? else { break };
+            copy_out(entry, to);
+            *count += 1;
+        }
+        Ok(())
+    })
+}
+
+/// Marks as spilled the entries that the checkpoint yielded and that are still here, and ends it.
+/// Call it once their state is synced. `spilled`, unless null, receives how many were marked.
+/// If killed: some are marked, and the next checkpoint offers the others again.
+/// Errors: RESCIND_ERR_STATE if the checkpoint has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_checkpoint_confirm(
+    table: *mut rescind_prepared,
+    checkpoint: *const rescind_prepared_checkpoint,
+    spilled: *mut usize,
+) -> rescind_status {
+    // SAFETY: the header's contract; any bytes are a `Checkpoint`, which owns nothing.
+    run(|| unsafe {
+        let checkpoint = core::ptr::read(input(checkpoint.cast::<Checkpoint>())?);
+        let to = optional_output(spilled)?;
+        let spilled = Table::from_handle(table)?.checkpoint_confirm(checkpoint)?;
+        if let Some(to) = to {
+            to.write(spilled);
+        }
+        Ok(())
+    })
+}
+
+/// Writes every xid in log order, for promotion: by start and then by xid, with reserved entries
+/// last. It takes O(n log n) time. `*count` receives the number of entries, also when the array is
+/// too small, so a `capacity` of 0 counts them in constant time. Errors: RESCIND_ERR_TOO_SMALL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_list(
+    table: *const rescind_prepared,
+    xids: *mut u64,
+    capacity: usize,
+    count: *mut usize,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let table = Table::from_handle(table)?;
+        output(count)?.write(table.count()?);
+        table.list(output_array(xids, capacity)?).map(drop)
+    })
+}
+
+/// Sums up the table, in one pass over the slots that have ever been used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_summarize(
+    table: *const rescind_prepared,
+    summary: *mut rescind_prepared_summary,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let found = Table::from_handle(table)?.summary()?;
+        output(summary)?.write(rescind_prepared_summary {
+            count: found.count as u64,
+            spilled: found.spilled as u64,
+            reserved: found.reserved as u64,
+            oldest_xid: found.oldest_xid.unwrap_or(u64::MAX),
+            oldest_position: found.oldest_position.unwrap_or(u64::MAX),
+        });
+        Ok(())
+    })
+}
+
+/// Writes a line for your log, such as "3 prepared transactions: 1 spilled, 2 in the log". Any
+/// thread may call this. Errors: RESCIND_ERR_TOO_SMALL below RESCIND_PREPARED_LINE_BYTES.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_format_summary(
+    summary: *const rescind_prepared_summary,
+    line: *mut c_char,
+    size_bytes: usize,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe {
+        let summary = input(summary)?;
+        let counts = Summary {
+            count: summary.count as usize,
+            spilled: summary.spilled as usize,
+            reserved: summary.reserved as usize,
+            ..Summary::default()
+        };
+        write_line(output_array(line.cast(), size_bytes)?, counts)
+    })
+}
+
+/// Writes a line about one entry, for a debug level: its full xid, its GID escaped to printable
+/// ASCII, and where its state is. Any thread may call this. Errors: RESCIND_ERR_TOO_SMALL below
+/// RESCIND_PREPARED_LINE_BYTES; RESCIND_ERR_GID_TOO_LONG.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_prepared_format_entry(
+    entry: *const rescind_prepared_entry,
+    line: *mut c_char,
+    size_bytes: usize,
+) -> rescind_status {
+    // SAFETY: the header's contract.
+    run(|| unsafe { write_line(output_array(line.cast(), size_bytes)?, entry_in(entry)?) })
+}

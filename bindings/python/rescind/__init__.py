@@ -2,10 +2,12 @@
 
 from rescind._native import Conflict, Error, Status
 from rescind._native import version as __version__
+from rescind.prepared import PreparedTable
 
 __all__ = [
     "Conflict",
     "Error",
+    "PreparedTable",
     "Status",
     "__version__",
 ]
