@@ -14,6 +14,7 @@ mod pool;
 mod pool_index;
 
 mod undo;
+mod undo_abort;
 
 mod prepared;
 mod prepared_spill;
