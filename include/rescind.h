@@ -194,22 +194,627 @@ const char *rescind_strerror(rescind_status status);
 const char *rescind_version(void);
 
 /* ================================================================================================
- * pool
+ * pool: one pass over the host's descriptors finds the buffers of any mix of targets
+ *
+ * Describe your array in a `rescind_pool`, build a query from the targets, start a cursor, and
+ * call `rescind_pool_scan` until it reports fewer buffers than fit. Buffers count from 0.
+ *
+ * Other threads and processes may retag buffers during a scan. Every buffer that keeps a matching
+ * tag throughout is reported. One that is retagged may be reported too, so recheck each under
+ * your own lock. Between calls you may evict the buffers reported, or leave them.
+ *
+ * Only bad arguments make these calls fail, so they are safe in a critical section. They write
+ * nothing but their query, cursor and outputs: a process killed inside one harms nothing shared.
  */
 
+/**
+ * The offset of a field that the descriptors lack. Such a field matches any value.
+ */
+#define RESCIND_POOL_ABSENT 4294967295
 
+/**
+ * The block of an empty descriptor, which matches nothing.
+ */
+#define RESCIND_POOL_EMPTY_BLOCK 4294967295
+
+/**
+ * The kind of target that names the blocks of `fork` from `first_block` on. To truncate several
+ * forks, give a target for each.
+ */
+#define RESCIND_POOL_TRUNCATE 1
+
+/**
+ * The kind of target that names every block of a relation. Ignores `fork` and `first_block`.
+ */
+#define RESCIND_POOL_DROP_RELATION 2
+
+/**
+ * The kind of target that names every block of `database`. Ignores the other fields.
+ */
+#define RESCIND_POOL_DROP_DATABASE 3
+
+/**
+ * The most targets in one query.
+ */
+#define RESCIND_POOL_MAX_TARGETS 16777216
+
+/**
+ * This many targets always fit in RESCIND_POOL_SMALL_QUERY_BYTES.
+ */
+#define RESCIND_POOL_SMALL_QUERY_TARGETS 16
+
+/**
+ * The size of a query on the stack. Align it to RESCIND_ALIGNMENT.
+ */
+#define RESCIND_POOL_SMALL_QUERY_BYTES 2048
+
+/**
+ * A set of targets, ready to scan for.
+ */
+typedef struct rescind_pool_query rescind_pool_query;
+
+/**
+ * Where the 32-bit fields of a tag lie in a descriptor, in bytes. The stride (at most 1 MiB) and
+ * the offsets are multiples of 4. `tablespace`, `database` and `fork` may be RESCIND_POOL_ABSENT.
+ * PostgreSQL's is {64, 0, 4, 8, 12, 16}.
+ */
+typedef struct {
+  uint32_t stride;
+  uint32_t tablespace;
+  uint32_t database;
+  uint32_t relation;
+  uint32_t fork;
+  uint32_t block;
+} rescind_pool_layout;
+
+/**
+ * Buffers to find. `kind` is RESCIND_POOL_TRUNCATE, RESCIND_POOL_DROP_RELATION or
+ * RESCIND_POOL_DROP_DATABASE. All values compare as unsigned.
+ */
+typedef struct {
+  uint32_t kind;
+  uint32_t tablespace;
+  uint32_t database;
+  uint32_t relation;
+  uint32_t fork;
+  uint32_t first_block;
+} rescind_pool_target;
+
+/**
+ * The position of one scan. Use it with one query and one pool, from start to end.
+ */
+typedef struct {
+  /**
+   * The work so far: about how many cache lines of descriptors and index have been read.
+   */
+  uint64_t lines_read;
+  uint32_t opaque[526];
+} rescind_pool_cursor;
+
+/**
+ * The host's descriptor array, at its address in this process and aligned to 4 bytes. Only the
+ * fields that the layout names are read.
+ */
+typedef struct {
+  const void *descriptors;
+  uint32_t buffer_count;
+  rescind_pool_layout layout;
+} rescind_pool;
+
+/**
+ * Gives the bytes that a query of up to `target_count` targets needs: under 90 for each, plus a
+ * constant. Any thread may call this.
+ * Errors: RESCIND_ERR_LIMIT past RESCIND_POOL_MAX_TARGETS.
+ */
+rescind_status rescind_pool_query_size(size_t target_count, size_t *size_bytes);
+
+/**
+ * Builds a query in `memory`, for pools of this layout. Targets may repeat and overlap, and are
+ * not needed afterwards. The memory may be used again for the next query; with too little for all
+ * your targets, scan for them in several queries.
+ * Concurrency: nothing else may use `memory` meanwhile. If killed: build it again.
+ * Errors: RESCIND_ERR_ARGUMENT for a bad layout or kind; RESCIND_ERR_TOO_SMALL; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_pool_query_init(void *memory,
+                                       size_t size_bytes,
+                                       const rescind_pool_layout *layout,
+                                       const rescind_pool_target *targets,
+                                       size_t target_count,
+                                       rescind_pool_query **query);
+
+/**
+ * Uses a query that another process built, so that workers can split a pass.
+ * Concurrency: may run beside scans.
+ * Errors: RESCIND_ERR_MAGIC, RESCIND_ERR_VERSION, RESCIND_ERR_TOO_SMALL, RESCIND_ERR_DAMAGED.
+ */
+rescind_status rescind_pool_query_attach(void *memory,
+                                         size_t size_bytes,
+                                         rescind_pool_query **query);
+
+/**
+ * Starts a scan of the buffers from `first_buffer` up to, but not including, `end_buffer`. The
+ * part past the end of the pool is ignored, so 0 and UINT32_MAX name the whole of any pool.
+ * Concurrency: one caller per cursor.
+ * Errors: RESCIND_ERR_ARGUMENT if `first_buffer` is greater than `end_buffer`.
+ */
+rescind_status rescind_pool_cursor_init(rescind_pool_cursor *cursor,
+                                        uint32_t first_buffer,
+                                        uint32_t end_buffer);
+
+/**
+ * Writes the next matching buffers to `buffers`, ascending and each once, and their number to
+ * `*count`. Fewer than `capacity_buffers` means that the scan has ended; further calls give 0.
+ * Concurrency: one caller per cursor. Any number may share a query, and retags may go on.
+ * Errors: RESCIND_ERR_ARGUMENT if `capacity_buffers` is 0, or the layout is bad or has other
+ * fields than the query's; RESCIND_ERR_MAGIC if `query` is not one; RESCIND_ERR_STATE if the
+ * cursor was not initialised, or is in use by an index.
+ */
+rescind_status rescind_pool_scan(const rescind_pool *pool,
+                                 const rescind_pool_query *query,
+                                 rescind_pool_cursor *cursor,
+                                 uint32_t *buffers,
+                                 size_t capacity_buffers,
+                                 size_t *count);
 
 /* ================================================================================================
- * pool_index
+ * pool index: the answers of the scan, without the pass
+ *
+ * The index needs 16 bytes a buffer, is never full, and takes no lock. Tell it of every retag with
+ * `rescind_pool_index_update`. Every call takes the same pool: as many buffers and the same
+ * fields as when the index was built, at whatever address this process sees them.
  */
 
+/**
+ * The most buffers that an index takes.
+ */
+#define RESCIND_POOL_INDEX_MAX_BUFFERS 1073741824
 
+/**
+ * An index of a pool's buffers by relation.
+ */
+typedef struct rescind_pool_index rescind_pool_index;
+
+/**
+ * Gives the bytes that the index of a pool needs: at most 16 a buffer, plus 4,096. Any thread may
+ * call this.
+ * Errors: RESCIND_ERR_LIMIT past RESCIND_POOL_INDEX_MAX_BUFFERS.
+ */
+rescind_status rescind_pool_index_size(uint32_t buffer_count, size_t *size_bytes);
+
+/**
+ * Builds the index of a pool, which may be empty or full, in `memory`.
+ * Concurrency: nothing else may use `memory`, and no buffer may be retagged, meanwhile.
+ * If killed: the memory holds no index; build it again.
+ * Errors: RESCIND_ERR_ARGUMENT for a bad layout; RESCIND_ERR_TOO_SMALL; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_pool_index_init(void *memory,
+                                       size_t size_bytes,
+                                       const rescind_pool *pool,
+                                       rescind_pool_index **index);
+
+/**
+ * Uses an index that another process built.
+ * Concurrency: may run beside any call but `rescind_pool_index_init`. If killed: nothing changed.
+ * Errors: RESCIND_ERR_MAGIC, RESCIND_ERR_VERSION, RESCIND_ERR_TOO_SMALL, RESCIND_ERR_DAMAGED.
+ */
+rescind_status rescind_pool_index_attach(void *memory,
+                                         size_t size_bytes,
+                                         rescind_pool_index **index);
+
+/**
+ * Tells the index that the descriptor of `buffer` has a new tag, or has been emptied. Call it
+ * after the change, before you release that buffer's lock. It is short and never waits, so a
+ * spinlock will do. A call for a buffer that has not changed does nothing.
+ * Concurrency: one caller per buffer; updates of other buffers, and scans, may go on.
+ * If killed: other buffers are unharmed and nobody waits. Scans may miss this buffer until it is
+ * updated again, and may report it twice until the index is built again.
+ * Errors: RESCIND_ERR_ARGUMENT if `buffer` is not in the pool, or the pool is not the index's;
+ * RESCIND_ERR_MAGIC if `index` is not one.
+ */
+rescind_status rescind_pool_index_update(rescind_pool_index *index,
+                                         const rescind_pool *pool,
+                                         uint32_t buffer);
+
+/**
+ * As `rescind_pool_scan`, but in no particular order. It reports, once, every buffer whose update
+ * returned before the first call and that keeps its matching tag throughout. A buffer that is
+ * retagged meanwhile may be reported, even twice. Where a pass is cheaper (a dropped database,
+ * thousands of relations, one that fills much of the pool), it makes the pass.
+ * Concurrency: one caller per cursor; updates and other scans may go on. If killed: nothing shared
+ * has changed.
+ * Errors: those of `rescind_pool_scan`; RESCIND_ERR_ARGUMENT if the pool is not the index's.
+ */
+rescind_status rescind_pool_index_scan(const rescind_pool_index *index,
+                                       const rescind_pool *pool,
+                                       const rescind_pool_query *query,
+                                       rescind_pool_cursor *cursor,
+                                       uint32_t *buffers,
+                                       size_t capacity_buffers,
+                                       size_t *count);
+
+/**
+ * Compares the whole index with the pool, for a host's debug builds.
+ * Concurrency: scans may go on; a retag meanwhile may show as a mismatch. If killed: nothing
+ * changed.
+ * Errors: RESCIND_ERR_MISMATCH, with `*buffer` (if not null) set to the first buffer whose update
+ * is missing, or to UINT32_MAX if the index holds something that no buffer accounts for;
+ * RESCIND_ERR_ARGUMENT if the pool is not the index's; RESCIND_ERR_MAGIC if `index` is not one.
+ */
+rescind_status rescind_pool_index_verify(const rescind_pool_index *index,
+                                         const rescind_pool *pool,
+                                         uint32_t *buffer);
 
 /* ================================================================================================
- * undo
+ * undo: records, chains and page images
+ *
+ * A log in your memory holds the records of many transactions, interleaved. Each record points to
+ * the previous one of its transaction. To roll back, walk the chain a step at a time, group each
+ * step by page, and hand each page to `rescind_undo_apply_page` under one lock.
+ *
+ * Positions only grow and are never 0. Until the log first wraps, a position is the record's byte
+ * offset in your memory.
+ *
+ * Concurrency: the log has no lock of its own. Append and discard need it alone; any number of
+ * reads and walks may run together. A record that was read stays valid until it is discarded.
  */
 
+/**
+ * The kind of a record that holds the earlier bytes of part or all of one page.
+ */
+#define RESCIND_KIND_PAGE_IMAGE 1
 
+/**
+ * Kinds from this one up are yours. Those below are reserved.
+ */
+#define RESCIND_FIRST_HOST_KIND 256
+
+/**
+ * The most keys that one record may touch.
+ */
+#define RESCIND_MAX_KEYS 8
+
+/**
+ * The largest payload of one record.
+ */
+#define RESCIND_MAX_PAYLOAD_BYTES 1048576
+
+/**
+ * The record restores a value outright, so a store leaves out a later value record of the same
+ * kind on the same key. Page images are always values.
+ */
+#define RESCIND_RECORD_VALUE 1
+
+/**
+ * A log: the address of its memory.
+ */
+typedef struct rescind_undo_log rescind_undo_log;
+
+/**
+ * A record to append.
+ */
+typedef struct {
+  /**
+   * Whatever you lock: from 1 to RESCIND_MAX_KEYS different keys. A page image has one, its page.
+   */
+  const uint64_t *keys;
+  size_t key_count;
+  const void *payload;
+  size_t payload_bytes;
+  /**
+   * Where a page image belongs within its page. Otherwise 0.
+   */
+  uint32_t offset;
+  uint16_t kind;
+  /**
+   * 0 or RESCIND_RECORD_VALUE.
+   */
+  uint8_t flags;
+} rescind_undo_new_record;
+
+/**
+ * A record that was read and checked. Its pointers lead into the log; do not change it.
+ */
+typedef struct {
+  uint64_t position;
+  uint64_t xid;
+  /**
+   * The position of the chain's previous record, or 0.
+   */
+  uint64_t previous;
+  const uint64_t *keys;
+  const void *payload;
+  uint32_t payload_bytes;
+  uint32_t offset;
+  uint16_t kind;
+  uint8_t key_count;
+  /**
+   * For the library's use.
+   */
+  uint8_t reserved;
+} rescind_undo_record;
+
+/**
+ * A cursor along one chain. Set the first three fields, and zero the fourth.
+ */
+typedef struct {
+  uint64_t xid;
+  /**
+   * The newest record not yet yielded: after a walk to a savepoint, the chain's new head.
+   */
+  uint64_t head;
+  /**
+   * An earlier `rescind_undo_log_end`, or 0 for the whole chain.
+   */
+  uint64_t savepoint;
+  /**
+   * For the library's use.
+   */
+  uint64_t reserved;
+} rescind_undo_walk;
+
+/**
+ * The bytes needed for `records` records of one key each, with `payload_bytes` of payload between
+ * them. Each further key takes 8 bytes.
+ * Errors: RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_undo_log_size(size_t records, size_t payload_bytes, size_t *size_bytes);
+
+/**
+ * Makes an empty log that fills `memory`.
+ * Errors: RESCIND_ERR_TOO_SMALL below 128 bytes.
+ */
+rescind_status rescind_undo_log_init(void *memory, size_t size_bytes, rescind_undo_log **log);
+
+/**
+ * Takes up a log that was made earlier, or by another process.
+ * Errors: RESCIND_ERR_MAGIC, RESCIND_ERR_VERSION, RESCIND_ERR_TOO_SMALL, RESCIND_ERR_DAMAGED.
+ */
+rescind_status rescind_undo_log_attach(void *memory, size_t size_bytes, rescind_undo_log **log);
+
+/**
+ * Appends a record to the chain of `xid`. `*head` is that chain's newest position, or 0 for a new
+ * chain, and becomes the new record's. If killed: the record is there whole, or not at all.
+ * Errors: RESCIND_ERR_FULL; RESCIND_ERR_LIMIT for too many keys or bytes; RESCIND_ERR_ARGUMENT for
+ * a reserved kind, no keys, a repeated key, or a head that is not in the log.
+ */
+rescind_status rescind_undo_log_append(rescind_undo_log *log,
+                                       uint64_t xid,
+                                       const rescind_undo_new_record *record,
+                                       uint64_t *head);
+
+/**
+ * The position after the newest record. Saved, it is a savepoint for every chain.
+ */
+rescind_status rescind_undo_log_end(const rescind_undo_log *log, uint64_t *position);
+
+/**
+ * Frees the space of every record before `position`. If killed: it has happened or it has not.
+ * Errors: RESCIND_ERR_ARGUMENT beyond the end.
+ */
+rescind_status rescind_undo_log_discard(rescind_undo_log *log, uint64_t position);
+
+/**
+ * Reads and checks the record at `position`.
+ * Errors: RESCIND_ERR_DAMAGED.
+ */
+rescind_status rescind_undo_log_read(const rescind_undo_log *log,
+                                     uint64_t position,
+                                     rescind_undo_record *record);
+
+/**
+ * Writes the chain's next records to `records`, newest first; `*count == 0` ends the walk.
+ * If killed: nothing shared has changed.
+ * Errors: RESCIND_ERR_DAMAGED for a bad checksum, or a link that points forward, outside the log
+ * or into another chain. The good records before it are returned first. `*damaged_at`, unless
+ * null, is then the position of the bad record or of the one that holds the bad link.
+ * RESCIND_ERR_ARGUMENT if `budget_records` is 0.
+ */
+rescind_status rescind_undo_walk_next(const rescind_undo_log *log,
+                                      rescind_undo_walk *walk,
+                                      rescind_undo_record *records,
+                                      size_t budget_records,
+                                      size_t *count,
+                                      uint64_t *damaged_at);
+
+/**
+ * Reorders one step of a walk so that the images of each page lie together, still newest first.
+ * A record of another kind keeps its place, and no image crosses it. Touches only `records`.
+ */
+rescind_status rescind_undo_group_by_page(rescind_undo_record *records, size_t count);
+
+/**
+ * Applies the images at the front of `records` that belong to one page, and says how many they
+ * were. `page` is the page that `records[0].keys[0]` names. If killed: apply them again.
+ * Errors: RESCIND_ERR_ARGUMENT if the first record is no page image; RESCIND_ERR_TOO_SMALL if an
+ * image reaches beyond `page_bytes`.
+ */
+rescind_status rescind_undo_apply_page(const rescind_undo_record *records,
+                                       size_t count,
+                                       void *page,
+                                       size_t page_bytes,
+                                       size_t *applied);
+
+/* ================================================================================================
+ * undo: constant-time abort
+ *
+ * A tracker is the aborted map and the key index. It works over the log above or over your own:
+ * to it, a position is just a number that it hands back.
+ *
+ * Call `track` before each change. To abort, call `abort`, and return to your client. Before you
+ * read or change a key, `settle` it; when idle, `drain`. Both give a batch of positions: apply
+ * those records in order, then `confirm` how many succeeded. Repeat until no batch comes.
+ *
+ * Concurrency: every call needs the tracker alone, so guard it with one lock. The lock need not be
+ * held while a batch is applied. A transaction has one batch out at a time; a second caller gets
+ * RESCIND_ERR_NOT_READY. If killed inside a call: make the tracker again from your log. If killed
+ * with a batch out: another process confirms 0 records for it.
+ */
+
+/**
+ * The most transactions that a tracker can hold, open and undrained together.
+ */
+#define RESCIND_TRACKER_MAX_TRANSACTIONS 65000
+
+/**
+ * A tracker: the address of its memory.
+ */
+typedef struct rescind_tracker rescind_tracker;
+
+/**
+ * Records to apply, and then to confirm.
+ */
+typedef struct {
+  /**
+   * Whose records they are; 0 if nothing is pending, and there is nothing to confirm.
+   */
+  uint64_t transaction;
+  /**
+   * How many positions were written. May be 0, if the budget went on settled records.
+   */
+  size_t count;
+} rescind_tracker_batch;
+
+/**
+ * What a tracker holds.
+ */
+typedef struct {
+  uint64_t open_transactions;
+  /**
+   * Aborted and not yet drained.
+   */
+  uint64_t aborted_transactions;
+  /**
+   * Records of those that are still to be applied.
+   */
+  uint64_t pending_records;
+  /**
+   * The lowest position that any transaction may need, or UINT64_MAX. The log before it is free.
+   */
+  uint64_t oldest_position;
+} rescind_tracker_usage;
+
+/**
+ * The bytes needed for `transactions` transactions whose records have `keys` keys in all: about
+ * 128 for each transaction and 104 for each key.
+ * Errors: RESCIND_ERR_ARGUMENT for a 0; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_tracker_size(uint32_t transactions, uint32_t keys, size_t *size_bytes);
+
+/**
+ * Makes an empty tracker. If clients choose the keys, `seed` should be random.
+ * Errors: those of `rescind_tracker_size`; RESCIND_ERR_TOO_SMALL.
+ */
+rescind_status rescind_tracker_init(void *memory,
+                                    size_t size_bytes,
+                                    uint32_t transactions,
+                                    uint32_t keys,
+                                    uint64_t seed,
+                                    rescind_tracker **tracker);
+
+/**
+ * Takes up a tracker that was made earlier, or by another process.
+ * Errors: RESCIND_ERR_MAGIC, RESCIND_ERR_VERSION, RESCIND_ERR_TOO_SMALL.
+ */
+rescind_status rescind_tracker_attach(void *memory, size_t size_bytes, rescind_tracker **tracker);
+
+/**
+ * Begins a transaction, and reserves the room that its abort will need. `*transaction` names it
+ * in the calls below, and is never 0.
+ * Errors: RESCIND_ERR_FULL if every slot is open or undrained.
+ */
+rescind_status rescind_tracker_begin(rescind_tracker *tracker, uint64_t xid, uint64_t *transaction);
+
+/**
+ * Enters a record that you are about to write at `position`, and takes its keys.
+ * A non-zero `value` names what the record restores outright, such as a whole page. If the key's
+ * newest record restores the same value and no savepoint lies between, `*needed` is false and you
+ * need not write the record.
+ * Errors: RESCIND_ERR_CONFLICT if an open transaction owns a key; RESCIND_ERR_UNDO_PENDING if one
+ * must first be settled; RESCIND_ERR_FULL; RESCIND_ERR_LIMIT; RESCIND_ERR_STATE unless the
+ * transaction is open with no batch out.
+ */
+rescind_status rescind_tracker_track(rescind_tracker *tracker,
+                                     uint64_t transaction,
+                                     uint64_t position,
+                                     const uint64_t *keys,
+                                     size_t key_count,
+                                     uint32_t value,
+                                     bool *needed);
+
+/**
+ * The xid of the transaction, open or aborted, that has a pending record on `key`.
+ * Errors: RESCIND_ERR_NOT_FOUND if there is none.
+ */
+rescind_status rescind_tracker_owner(rescind_tracker *tracker, uint64_t key, uint64_t *xid);
+
+/**
+ * Marks a point to unwind to. `*savepoint` is never 0.
+ * Errors: RESCIND_ERR_STATE unless the transaction is open with no batch out.
+ */
+rescind_status rescind_tracker_savepoint(rescind_tracker *tracker,
+                                         uint64_t transaction,
+                                         uint64_t *savepoint);
+
+/**
+ * Ends the transaction and frees its keys, in constant time.
+ * Errors: RESCIND_ERR_STATE unless the transaction is open with no batch out.
+ */
+rescind_status rescind_tracker_commit(rescind_tracker *tracker, uint64_t transaction);
+
+/**
+ * Aborts in constant time. `*deferred` is true for a chain of more than `threshold_records`, which
+ * settling and draining will undo. Otherwise undo it now, with `rescind_tracker_unwind`.
+ * Errors: RESCIND_ERR_STATE unless the transaction is open. Never for lack of room.
+ */
+rescind_status rescind_tracker_abort(rescind_tracker *tracker,
+                                     uint64_t transaction,
+                                     uint64_t threshold_records,
+                                     bool *deferred);
+
+/**
+ * The next records to apply before `key` is read or changed.
+ * Errors: RESCIND_ERR_NOT_READY; RESCIND_ERR_ARGUMENT if `budget_records` is 0.
+ */
+rescind_status rescind_tracker_settle(rescind_tracker *tracker,
+                                      uint64_t key,
+                                      uint64_t *positions,
+                                      size_t budget_records,
+                                      rescind_tracker_batch *batch);
+
+/**
+ * The next records of one transaction: back to `savepoint`, or with 0 to its start.
+ * Errors: RESCIND_ERR_NOT_READY; RESCIND_ERR_ARGUMENT if `budget_records` is 0.
+ */
+rescind_status rescind_tracker_unwind(rescind_tracker *tracker,
+                                      uint64_t transaction,
+                                      uint64_t savepoint,
+                                      uint64_t *positions,
+                                      size_t budget_records,
+                                      rescind_tracker_batch *batch);
+
+/**
+ * The next records of any aborted transaction. Transactions take turns.
+ * Errors: RESCIND_ERR_NOT_READY if each has a batch out; RESCIND_ERR_ARGUMENT if `budget_records`
+ * is 0.
+ */
+rescind_status rescind_tracker_drain(rescind_tracker *tracker,
+                                     uint64_t *positions,
+                                     size_t budget_records,
+                                     rescind_tracker_batch *batch);
+
+/**
+ * Closes the transaction's batch: its first `applied` records are settled, and the rest stay
+ * pending. An aborted transaction ends with its last record.
+ * Errors: RESCIND_ERR_STATE if no batch is out; RESCIND_ERR_ARGUMENT if it has fewer records.
+ */
+rescind_status rescind_tracker_confirm(rescind_tracker *tracker,
+                                       uint64_t transaction,
+                                       size_t applied);
+
+/**
+ * Counts what the tracker holds, in time proportional to the transactions.
+ */
+rescind_status rescind_tracker_count(rescind_tracker *tracker, rescind_tracker_usage *usage);
 
 /* ================================================================================================
  * prepared: replaying two-phase commit from memory
