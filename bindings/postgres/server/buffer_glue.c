@@ -1,0 +1,179 @@
+/* Finds the buffers of a drop or a flush. The server rechecks each under its header lock. */
+#include "postgres.h"
+
+#include "rescind/glue.h"
+#include "storage/buf_internals.h"
+#include "storage/shmem.h"
+
+int RescindBufferDropSetting = RESCIND_DROP_INDEX;
+
+static rescind_pool pool;
+static rescind_pool_index *pool_index;
+
+Size RescindBufferShmemSize(void) {
+    size_t size = 0;
+
+    if (RescindBufferDropSetting == RESCIND_DROP_INDEX)
+        RescindMust(rescind_pool_index_size(NBuffers, &size), "size the buffer index");
+    return size;
+}
+
+/* Runs at start-up and again after each crash, when the pool has just been emptied. */
+void RescindBufferShmemInit(void) {
+    Size size = RescindBufferShmemSize();
+    bool exists;
+    void *memory;
+
+    pool.descriptors = BufferDescriptors;
+    pool.buffer_count = NBuffers;
+    pool.layout = (rescind_pool_layout){
+        .stride = sizeof(BufferDescPadded),
+        .tablespace = offsetof(BufferDesc, tag.rnode.spcNode),
+        .database = offsetof(BufferDesc, tag.rnode.dbNode),
+        .relation = offsetof(BufferDesc, tag.rnode.relNode),
+        .fork = offsetof(BufferDesc, tag.forkNum),
+        .block = offsetof(BufferDesc, tag.blockNum),
+    };
+    if (size == 0) return;
+    memory = ShmemInitStruct("rescind buffer index", size, &exists);
+    RescindMust(exists ? rescind_pool_index_attach(memory, size, &pool_index)
+                       : rescind_pool_index_init(memory, size, &pool, &pool_index),
+                "set up the buffer index");
+}
+
+void RescindBufferRetagged(int buffer) {
+    if (pool_index != NULL)
+        RescindMust(rescind_pool_index_update(pool_index, &pool, buffer), "update the buffer index");
+}
+
+/* Makes room for the targets. If it returns false, the pass visits every buffer: a drop comes
+ * after the commit point, so it may not fail for lack of memory. */
+static bool begin_pass(RescindPass *pass, RescindPurpose purpose, int target_count) {
+    size_t query_size;
+
+    pass->query = NULL;
+    pass->allocation = NULL;
+    pass->next = pass->count = pass->total_found = 0;
+    pass->purpose = purpose;
+    pass->targets = pass->small_targets;
+    pass->target_count = target_count;
+    if (RescindBufferDropSetting == RESCIND_DROP_OFF) return false;
+    if (target_count <= RESCIND_POOL_SMALL_QUERY_TARGETS) return true;
+
+    if (rescind_pool_query_size(target_count, &query_size) != RESCIND_OK) return false;
+    pass->targets = pass->allocation =
+        palloc_extended(target_count * sizeof *pass->targets + RESCIND_ALIGNMENT + query_size,
+                        MCXT_ALLOC_HUGE | MCXT_ALLOC_NO_OOM);
+    return pass->allocation != NULL;
+}
+
+static void scan_more(RescindPass *pass) {
+    size_t room = lengthof(pass->found);
+
+    RescindMust(pool_index != NULL
+                    ? rescind_pool_index_scan(pool_index, &pool, pass->query, &pass->cursor,
+                                              pass->found, room, &pass->count)
+                    : rescind_pool_scan(&pool, pass->query, &pass->cursor, pass->found, room,
+                                        &pass->count),
+                "scan the buffer pool");
+    pass->next = 0;
+    pass->total_found += pass->count;
+}
+
+static void start_query(RescindPass *pass) {
+    void *memory = pass->small_query;
+    size_t size = sizeof pass->small_query;
+
+    if (pass->allocation != NULL) {
+        memory = (void *)TYPEALIGN(RESCIND_ALIGNMENT, pass->targets + pass->target_count);
+        RescindMust(rescind_pool_query_size(pass->target_count, &size), "size a query");
+    }
+    RescindMust(rescind_pool_query_init(memory, size, &pool.layout, pass->targets,
+                                        pass->target_count, &pass->query),
+                "build a query");
+    RescindMust(rescind_pool_cursor_init(&pass->cursor, 0, NBuffers), "start a scan");
+    scan_more(pass);
+}
+
+static rescind_pool_target target_of(uint32_t kind, const RelFileNode *node) {
+    return (rescind_pool_target){kind, node->spcNode, node->dbNode, node->relNode, 0, 0};
+}
+
+void RescindPassTruncate(RescindPass *pass, const RelFileNode *node, const ForkNumber *forks,
+                         const BlockNumber *first_blocks, int fork_count) {
+    StaticAssertStmt(MAX_FORKNUM < RESCIND_POOL_SMALL_QUERY_TARGETS, "this must not allocate");
+    if (!begin_pass(pass, RESCIND_TO_DROP, fork_count)) return;
+    for (int i = 0; i < fork_count; i++) {
+        pass->targets[i] = target_of(RESCIND_POOL_TRUNCATE, node);
+        pass->targets[i].fork = forks[i];
+        pass->targets[i].first_block = first_blocks[i];
+    }
+    start_query(pass);
+}
+
+void RescindPassRelation(RescindPass *pass, RescindPurpose purpose, const RelFileNode *node) {
+    if (!begin_pass(pass, purpose, 1)) return;
+    pass->targets[0] = target_of(RESCIND_POOL_DROP_RELATION, node);
+    start_query(pass);
+}
+
+void RescindPassRelations(RescindPass *pass, RescindPurpose purpose, const SMgrRelation *relations,
+                          int count) {
+    if (!begin_pass(pass, purpose, count)) return;
+    for (int i = 0; i < count; i++)
+        pass->targets[i] = target_of(RESCIND_POOL_DROP_RELATION, &relations[i]->smgr_rnode.node);
+    start_query(pass);
+}
+
+void RescindPassDatabase(RescindPass *pass, RescindPurpose purpose, Oid database) {
+    if (!begin_pass(pass, purpose, 1)) return;
+    pass->targets[0] = target_of(RESCIND_POOL_DROP_DATABASE, &(RelFileNode){.dbNode = database});
+    start_query(pass);
+}
+
+#ifdef USE_ASSERT_CHECKING
+static bool is_doomed(const RescindPass *pass, const BufferTag *tag) {
+    for (int i = 0; i < pass->target_count && tag->blockNum != InvalidBlockNumber; i++) {
+        const rescind_pool_target *target = &pass->targets[i];
+
+        if (target->database != tag->rnode.dbNode) continue;
+        if (target->kind == RESCIND_POOL_DROP_DATABASE) return true;
+        if (target->tablespace != tag->rnode.spcNode || target->relation != tag->rnode.relNode)
+            continue;
+        if (target->kind == RESCIND_POOL_DROP_RELATION) return true;
+        if (target->fork == (uint32)tag->forkNum && tag->blockNum >= target->first_block)
+            return true;
+    }
+    return false;
+}
+
+/* Nobody may read a page that is being dropped, so any that a full pass finds now was missed. */
+static void check_against_full_pass(const RescindPass *pass) {
+    for (int buffer = 0; buffer < NBuffers; buffer++) {
+        BufferDesc *descriptor = GetBufferDescriptor(buffer);
+        uint32 state = LockBufHdr(descriptor);
+        BufferTag tag = descriptor->tag;
+
+        UnlockBufHdr(descriptor, state);
+        if (is_doomed(pass, &tag))
+            elog(PANIC, "rescind missed buffer %d: block %u of fork %d of relation %u/%u/%u", buffer,
+                 tag.blockNum, tag.forkNum, tag.rnode.spcNode, tag.rnode.dbNode, tag.rnode.relNode);
+    }
+    elog(DEBUG1, "rescind checked a drop against a full pass");
+}
+#endif
+
+bool RescindPassRefill(RescindPass *pass) {
+    if (pass->count == lengthof(pass->found)) {
+        scan_more(pass);
+        if (pass->count > 0) return true;
+    }
+    elog(DEBUG2, "rescind pass to %s: targets %d, buffers " UINT64_FORMAT ", cache lines " UINT64_FORMAT,
+         pass->purpose == RESCIND_TO_DROP ? "drop" : "flush", pass->target_count, pass->total_found,
+         (uint64)pass->cursor.lines_read);
+#ifdef USE_ASSERT_CHECKING
+    if (pass->purpose == RESCIND_TO_DROP) check_against_full_pass(pass);
+#endif
+    if (pass->allocation != NULL) pfree(pass->allocation);
+    return false;
+}
