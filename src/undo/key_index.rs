@@ -157,6 +157,12 @@ impl KeyIndex<'_> {
         Ok(newest)
     }
 
+    /// The position of the key's newest pending record in one chain, or 0.
+    #[inline]
+    pub fn newest(&self, key: u64, chain: usize) -> Result<u64, Error> {
+        Ok(self.find(key, |found| found == chain)?.map_or(0, |hit| hit.position))
+    }
+
     /// Where to enter a key that has no pending record, if at least `needed` entries are free along
     /// its path. Asking for as many as a record has keys guarantees room for them all.
     #[inline]

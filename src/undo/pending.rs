@@ -56,15 +56,26 @@ impl Pending {
     /// Moves past the record at `position`, and says whether it is to be applied.
     #[inline]
     pub fn advance(&mut self, links: Links<'_>, index: &KeyIndex<'_>) -> Result<bool, Error> {
-        let (position, chain) = (self.next, &index.chains[self.chain]);
+        let at = self.chain;
+        self.advance_with(links, &index.chains[at], |key| index.newest(key, at))
+    }
+
+    /// `advance`, for a caller that reaches the index only when it must: `newest` gives a key's
+    /// newest pending record in this chain, or 0.
+    #[inline]
+    pub fn advance_with<E: From<Error>>(
+        &mut self,
+        links: Links<'_>,
+        chain: &Chain,
+        newest: impl FnOnce(u64) -> Result<u64, E>,
+    ) -> Result<bool, E> {
+        let position = self.next;
         let (Some(&key), Some(&older)) = (links.keys.first(), links.older.first()) else {
-            return Err(Error::damaged("a chain holds a record with no key", position));
+            return Err(Error::damaged("a chain holds a record with no key", position).into());
         };
         if self.mode == WHOLE_CHAIN {
             self.next = links.previous;
-            return Ok(chain.flags & Chain::HAS_GAPS == 0
-                || (index.find(key, |chain| chain == self.chain)?)
-                    .is_some_and(|newest| newest.position >= position));
+            return Ok(chain.flags & Chain::HAS_GAPS == 0 || newest(key)? >= position);
         }
         match (links.keys.len(), self.mode) {
             (1, _) => (self.next, self.mode) = (older, KEY),
