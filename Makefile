@@ -1,6 +1,7 @@
 # make            the libraries and the command, in build/
 # make demo       the main job, on a real PostgreSQL pool and real files
 # make test       the Rust, C and Python tests
+# make lint       the formatters and linters
 # make bench      every benchmark beside its baseline; `make bench-NAME` runs benches/NAME.c
 # make install    honours PREFIX, LIBDIR and DESTDIR
 # make header     rewrites include/rescind.h from src/ffi
@@ -17,7 +18,7 @@ SONAME := librescind.so.0
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
 LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_core.a
 
-.PHONY: all header install test test-rust test-header test-python lint clean
+.PHONY: all header install test test-rust test-header test-python clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -64,7 +65,7 @@ install: all
 	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(VERSION)|' \
 	    rescind.pc.in > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
 
-include c_tests/rules.mk benches/rules.mk
+include c_tests/rules.mk benches/rules.mk tests/packaging/rules.mk
 -include bindings/postgres/rules.mk
 
 test: test-rust test-header test-c test-python

@@ -136,14 +136,14 @@ static outcome replay_rescind(const workload *w, spill_files *files) {
     rescind_prepared *table = filled_table(w);
     __typeof__(rescind_prepared_add) *add =
         w->in_replay ? rescind_prepared_replay : rescind_prepared_add;
-    rescind_prepared_entry entry;
+    rescind_prepared_removed removed;
     outcome result = {0};
     double start = now_seconds();
     for (size_t pair = 0, n = w->open; pair < w->pairs; pair++, n++) {
         CHECK_OK(add(table, FIRST_XID + n, w->gids[n], GID_BYTES, n + 1, n + 2, 0,
                      RESCIND_PREPARED_LOGGED));
-        CHECK_OK(rescind_prepared_remove(table, FIRST_XID + w->commits[pair], &entry));
-        CHECK(entry.start == w->commits[pair] + 1);
+        CHECK_OK(rescind_prepared_remove(table, FIRST_XID + w->commits[pair], &removed));
+        CHECK(removed.start == w->commits[pair] + 1);
         if ((pair + 1) % CHECKPOINT_EVERY == 0) result.spilled_xids += checkpoint(table, n, files);
     }
     result.seconds_per_pair = (now_seconds() - start) / (double)w->pairs;

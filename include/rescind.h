@@ -876,6 +876,19 @@ rescind_status rescind_tracker_count(rescind_tracker *tracker, rescind_tracker_u
 typedef struct rescind_prepared rescind_prepared;
 
 /**
+ * What an entry held when it was removed. To learn its GID, find it first.
+ */
+typedef struct {
+  uint64_t start;
+  uint64_t end;
+  uint64_t host_word;
+  /**
+   * After RESCIND_PREPARED_OFFERED or _SPILLED, you may have spilled state to delete.
+   */
+  uint32_t stage;
+} rescind_prepared_removed;
+
+/**
  * A copy of one entry, which stays valid whatever happens to the table.
  */
 typedef struct {
@@ -990,13 +1003,12 @@ rescind_status rescind_prepared_replay(rescind_prepared *table,
                                        uint32_t stage);
 
 /**
- * Removes an entry, and copies it to `entry` unless that is null. If its stage is
- * RESCIND_PREPARED_OFFERED or _SPILLED, you may have spilled state to delete.
+ * Removes an entry, and describes it in `removed` unless that is null.
  * Errors: RESCIND_ERR_NOT_FOUND.
  */
 rescind_status rescind_prepared_remove(rescind_prepared *table,
                                        uint64_t xid,
-                                       rescind_prepared_entry *entry);
+                                       rescind_prepared_removed *removed);
 
 /**
  * Copies the entry with this xid to `entry`, unless that is null. Errors: RESCIND_ERR_NOT_FOUND.

@@ -263,6 +263,18 @@ fn an_entry_that_takes_over_a_slot_inherits_nothing() {
 }
 
 #[test]
+fn a_gid_of_every_length_comes_back() {
+    let mut memory = memory_for(1);
+    let mut table = table_in(&mut memory, 1);
+    for size in 0..=200 {
+        let gid: Vec<u8> = (0..size).map(|at| size ^ at).collect();
+        table.add(Entry::reserved(1, &gid)).unwrap();
+        assert_eq!(table.find_gid(&gid), Ok(Some(Entry::reserved(1, &gid))));
+        table.remove(1).unwrap();
+    }
+}
+
+#[test]
 fn lines_for_the_log() {
     let mut memory = memory_for(4);
     let mut table = table_in(&mut memory, 4);

@@ -77,7 +77,9 @@ def table_steps(primary: Server, options: Options) -> Iterator[tuple[str, str, s
     emptied = f"SELECT count(*) {tables} AND pg_relation_size(oid) = 0"
 
     def set_up(statement: str) -> None:
-        primary.sql(f"SET synchronous_commit = off; {for_each_table(options, statement)} CHECKPOINT")
+        primary.sql(
+            f"SET synchronous_commit = off; {for_each_table(options, statement)} CHECKPOINT"
+        )
 
     create_tables(primary, options)
     set_up("DELETE FROM {}")
@@ -105,7 +107,9 @@ def on_the_primary(options: Options, fsync: str) -> None:
         work, has_target = f"{step} on the primary, fsync={fsync}", fsync == "off"
         figures.beside_stock(work, 8 if has_target else None)
         small, large = figures[work, "small"], figures[work, "linked"]
-        report("  beside the linked server at 128 MB", small, large, 1 / 1.3 if has_target else None)
+        report(
+            "  beside the linked server at 128 MB", small, large, 1 / 1.3 if has_target else None
+        )
 
 
 def standbys_of(primary: Server, settings: Settings) -> dict[str, Server]:
@@ -162,7 +166,9 @@ def under_eviction(options: Options) -> None:
         servers = {build: sandbox.server(sandbox.build(build), settings) for build in BUILDS}
         for server in servers.values():
             server.run("pgbench", "--initialize", f"--scale={options.scale}")
-            expect(server, "CHECKPOINT; SELECT count(*) / 100000 FROM pgbench_accounts", options.scale)
+            expect(
+                server, "CHECKPOINT; SELECT count(*) / 100000 FROM pgbench_accounts", options.scale
+            )
         for _ in range(options.rounds):
             for build, server in servers.items():
                 output = server.run("pgbench", "-Sn", "-Mprepared", "-c2", f"-T{options.seconds}")
@@ -201,7 +207,9 @@ def with_prepared(options: Options) -> None:
         figures.beside_stock(works[few], None)
         figures.beside_stock(works[many], target)
         times = (figures[works[count], "linked"] for count in (few, many))
-        report(f"  beside the linked server with {few:,} open", next(times), next(times), 1 / factor)
+        report(
+            f"  beside the linked server with {few:,} open", next(times), next(times), 1 / factor
+        )
 
 
 ROWS: dict[str, Callable[[Options], None]] = {

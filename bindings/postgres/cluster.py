@@ -108,7 +108,8 @@ class Server:
         aim = {"PGHOST": self.folder, "PGUSER": "postgres", "PGDATA": self.data}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         command = [str(self.programs / program), *map(str, arguments)]
-        return subprocess.Popen(command, **self.sandbox.process_options(**aim), **pipes | options)
+        options = self.sandbox.process_options(**aim) | pipes | options
+        return subprocess.Popen(command, **options)
 
     def run(self, program: str, *arguments: object, text: str = "", check: bool = True) -> str:
         with self.spawn(program, *arguments) as process:

@@ -54,7 +54,7 @@ static void refusals_change_nothing(void) {
     CHECK_STATUS(rescind_prepared_add(table, 2, NULL, 1, 0, 0, 0, 2), RESCIND_ERR_ARGUMENT);
     CHECK_STATUS(rescind_prepared_add(table, 2, "b", 1, 5, 4, 0, 2), RESCIND_ERR_ARGUMENT);
     CHECK_STATUS(rescind_prepared_add(table, 2, "b", 1, 0, 0, 0, 99), RESCIND_ERR_ARGUMENT);
-    CHECK_STATUS(rescind_prepared_remove(table, 2, &entry), RESCIND_ERR_NOT_FOUND);
+    CHECK_STATUS(rescind_prepared_remove(table, 2, NULL), RESCIND_ERR_NOT_FOUND);
     CHECK_STATUS(rescind_prepared_set_positions(table, 1, 5, 6), RESCIND_ERR_STATE);
     CHECK_STATUS(rescind_prepared_list(table, NULL, 0, &count), RESCIND_ERR_TOO_SMALL);
     rescind_prepared_checkpoint never_begun = {{0}};
@@ -62,6 +62,12 @@ static void refusals_change_nothing(void) {
     CHECK_STATUS(rescind_spill_begin(line, 100, 0, table, line + 99, 48, NULL),
                  RESCIND_ERR_ARGUMENT);
     CHECK(count == 2 && memcmp(before, memory, size) == 0);
+
+    rescind_prepared_removed removed;
+    CHECK_OK(rescind_prepared_set_host_word(table, 1, 42));
+    CHECK_OK(rescind_prepared_remove(table, 1, &removed));
+    CHECK(removed.start == 1 && removed.end == 2 && removed.host_word == 42);
+    CHECK(removed.stage == RESCIND_PREPARED_LOGGED);
     free(memory);
     free(before);
 }

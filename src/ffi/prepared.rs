@@ -62,6 +62,16 @@ pub struct rescind_prepared_entry {
     pub gid: [c_char; 208],
 }
 
+/// What an entry held when it was removed. To learn its GID, find it first.
+#[repr(C)]
+pub struct rescind_prepared_removed {
+    pub start: u64,
+    pub end: u64,
+    pub host_word: u64,
+    /// After RESCIND_PREPARED_OFFERED or _SPILLED, you may have spilled state to delete.
+    pub stage: u32,
+}
+
 /// A checkpoint's progress. It needs no closing.
 #[repr(C)]
 pub struct rescind_prepared_checkpoint {
@@ -92,6 +102,7 @@ const_assert_eq!(RESCIND_PREPARED_SPILLED, Stage::Spilled as u32);
 assert_eq_size!(rescind_prepared_entry, [u64; 31]);
 const_assert_eq!(offset_of!(rescind_prepared_entry, stage), 32);
 const_assert_eq!(offset_of!(rescind_prepared_entry, gid), 40);
+assert_eq_size!(rescind_prepared_removed, [u64; 4]);
 assert_eq_size!(rescind_prepared_summary, [u64; 5]);
 assert_eq_size!(rescind_prepared_checkpoint, Checkpoint);
 assert_eq_align!(rescind_prepared_checkpoint, Checkpoint);
@@ -256,19 +267,22 @@ pub unsafe extern "C" fn rescind_prepared_replay(
     })
 }
 
-/// Removes an entry, and copies it to `entry` unless that is null. If its stage is
-/// RESCIND_PREPARED_OFFERED or _SPILLED, you may have spilled state to delete.
+/// Removes an entry, and describes it in `removed` unless that is null.
 /// Errors: RESCIND_ERR_NOT_FOUND.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_prepared_remove(
     table: *mut rescind_prepared,
     xid: u64,
-    entry: *mut rescind_prepared_entry,
+    removed: *mut rescind_prepared_removed,
 ) -> rescind_status {
     // SAFETY: the header's contract.
     run(|| unsafe {
-        let to = optional_output(entry)?;
-        deliver(Some(Table::from_handle(table)?.remove(xid)?), to)
+        let (to, mut table) = (optional_output(removed)?, Table::from_handle(table)?);
+        let Entry { start, end, host_word, stage, .. } = table.remove(xid)?;
+        if let Some(to) = to {
+            to.write(rescind_prepared_removed { start, end, host_word, stage: stage as u32 });
+        }
+        Ok(())
     })
 }
 

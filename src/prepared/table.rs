@@ -112,12 +112,12 @@ impl Table<'_> {
             return Err(Error::argument("only a checkpoint can offer an entry"));
         }
         let parts = self.parts()?;
-        let hash = xxh3_64_with_seed(entry.gid, parts.header.seed);
         let place = parts.place_of(entry.xid)?;
         if place.slot != 0 {
             let is_known = REPLAY && is_spilled_copy(&parts.entry(place.slot)?, &entry);
             return if is_known { Ok(()) } else { Err(ErrorKind::DuplicateXid.into()) };
         }
+        let hash = xxh3_64_with_seed(entry.gid, parts.header.seed);
         if !REPLAY && parts.slot_of_gid(entry.gid, hash)? != 0 {
             return Err(ErrorKind::DuplicateGid.into());
         }
@@ -145,6 +145,7 @@ impl Table<'_> {
             (gid.ok_or(DAMAGED)?, parts.xid_heads.get_mut(bucket).ok_or(DAMAGED)?);
 
         header.begin_change();
+        copy_gid(gid, entry.gid);
         if is_fresh {
             header.high_water = number as u32;
         } else {
@@ -165,7 +166,6 @@ impl Table<'_> {
         let follower = *parts.gid_forward.get(head).ok_or(DAMAGED)?;
         link(parts.gid_forward, parts.gid_backward, number as u32, follower)?;
         link(parts.gid_forward, parts.gid_backward, head as u32, number as u32)?;
-        gid.copy_from_slice(entry.gid);
         header.end_change();
         Ok(())
     }
@@ -253,6 +253,23 @@ impl Table<'_> {
     }
 }
 
+/// The slices have one length. For most GIDs, two overlapping moves beat a call to `memcpy`.
+#[inline(always)]
+fn copy_gid(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn copy_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let tail = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[tail..].copy_from_slice(&from[tail..]);
+    }
+    match from.len() {
+        17..=32 => copy_ends::<16>(to, from),
+        8..=16 => copy_ends::<8>(to, from),
+        33..=64 => copy_ends::<32>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}
+
 /// Makes `after` follow `before` on a GID chain. Slot 0 absorbs the write at a chain's end.
 #[inline(always)]
 fn link(forward: &mut [u32], backward: &mut [u32], before: u32, after: u32) -> Result<(), Error> {
@@ -261,7 +278,7 @@ fn link(forward: &mut [u32], backward: &mut [u32], before: u32, after: u32) -> R
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn is_spilled_copy(known: &Entry<'_>, met: &Entry<'_>) -> bool {
     let positions = (known.start, known.end);
     known.stage == Stage::Spilled

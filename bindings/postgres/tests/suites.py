@@ -32,7 +32,8 @@ def run(sandbox: Sandbox, suite: str, chosen: list[str]) -> int:
         # Otherwise it skips the tests of prepared transactions.
         command += [] if chosen else ["prepared-transactions", "prepared-transactions-cic"]
     else:
-        command = ["prove", "-I../perl", "-I.", *([f"t/{name}.pl" for name in chosen] or ["t"])]
+        names = chosen or sorted(script.stem for script in folder.glob("t/*.pl"))
+        command = ["prove", "-I../perl", "-I.", *(f"t/{name}.pl" for name in names)]
 
     options = sandbox.process_options(
         PATH=f"{programs}:{os.environ['PATH']}",

@@ -37,7 +37,9 @@ class BufferTests:
     def cached(self, condition):
         """For the primary and the standby: the last cached block of each fork."""
         self.standby.catch_up_with(self.primary)
-        outputs = (each.sql(FORKS_CACHED.format(condition)) for each in (self.primary, self.standby))
+        outputs = (
+            each.sql(FORKS_CACHED.format(condition)) for each in (self.primary, self.standby)
+        )
         return [dict(map(int, row.split("|")) for row in rows.split()) for rows in outputs]
 
     def files_of(self, *names):
@@ -57,7 +59,11 @@ class BufferTests:
         self.restart_standby()
         for server in (self.primary, self.standby):
             server.sql("".join(f"SELECT count(*) FROM {n};" for n in ["spared", "large", *many]))
-        for verb, names in [("TRUNCATE", ["large"]), ("DROP TABLE", many[:1]), ("DROP TABLE", many[1:])]:
+        for verb, names in [
+            ("TRUNCATE", ["large"]),
+            ("DROP TABLE", many[:1]),
+            ("DROP TABLE", many[1:]),
+        ]:
             files = self.files_of(*names)
             self.assertNotIn({}, self.cached(files))
             self.primary.sql(f"{verb} {','.join(names)}")

@@ -145,7 +145,7 @@ def _check_file(status: int, error_offset: c_uint64) -> None:
 
 def read_spill(file: Buffer) -> list[tuple[Entry, bytes]]:
     """Each entry of a spill file, with its state. Damage raises an Error that gives the offset."""
-    records = []
+    records: list[tuple[Entry, bytes]] = []
     entry, record, error_offset = _Entry(), _Record(), c_uint64()
     offset = _SPILL_HEADER_BYTES
     with View(file, "file") as view:
@@ -249,7 +249,10 @@ class PreparedTable(_native.Uncopyable):
     def remove(self, xid: int) -> Entry:
         """Removes an entry and returns it. Raises KeyError if the xid is unknown."""
         entry = _Entry()
-        self._call_on_entry(_remove, xid, byref(entry))
+        xid = u64(xid, "xid")
+        with self._locked():
+            self._call_on_entry(_find_xid, xid, byref(entry))
+            self._call_on_entry(_remove, xid, None)
         return _from_c(entry)
 
     def find(self, xid: int | None = None, gid: str | None = None) -> Entry | None:

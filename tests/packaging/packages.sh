@@ -1,0 +1,88 @@
+#!/bin/bash
+# Installs rescind in each way that a user might, and uses it from outside the checkout.
+# Run from the project's root. pip fetches the build back end, and cargo the dependencies.
+set -euo pipefail
+
+root=$PWD
+python=${PYTHON:-python3}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+unset RESCIND_LIBRARY PYTHONPATH
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1
+# The builds share their compiled dependencies.
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}/packages")
+export CARGO_TARGET_DIR
+version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+cd "$scratch"
+
+has_command() { [ -f "$root/src/bin/rescind/main.rs" ]; }
+
+use_python_package() {
+    echo "pip install $1"
+    venv/bin/pip install --quiet "$1"
+    venv/bin/python - "$version" <<'PYTHON'
+import pathlib, sys
+import rescind
+
+table = rescind.PreparedTable(4)
+table.add(7, "a", 10, 20)
+assert table.find(gid="a").xid == 7
+assert rescind.__version__ == sys.argv[1]
+package = pathlib.Path(rescind.__file__).parent
+assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists()
+PYTHON
+    if has_command; then venv/bin/rescind --version | grep -F "$version"; fi
+    venv/bin/pip uninstall --quiet --yes rescind
+}
+
+python_packages() {
+    "$python" -m venv venv
+    use_python_package "$root"
+    use_python_package "git+file://$root@$(git -C "$root" rev-parse HEAD)"
+    venv/bin/pip install --quiet hatchling
+    (cd "$root" && "$scratch/venv/bin/hatchling" build -d "$scratch/dist" -t sdist -t wheel)
+    use_python_package dist/rescind-"$version"-py3-none-linux_*.whl
+    use_python_package "dist/rescind-$version.tar.gz"
+}
+
+crate() {
+    echo 'cargo package'
+    cargo package --quiet --allow-dirty --no-verify --manifest-path "$root/Cargo.toml"
+    tar -xf "$CARGO_TARGET_DIR/package/rescind-$version.crate"
+    cargo new --quiet --vcs none user
+    echo "rescind = { path = \"../rescind-$version\" }" >>user/Cargo.toml
+    echo 'fn main() { assert!(rescind::prepared::Table::size(4).is_ok()); }' >user/src/main.rs
+    cp "$root/Cargo.lock" user
+    cargo run --quiet --manifest-path user/Cargo.toml
+}
+
+# $1: the folder that holds the libraries.
+use_c_libraries() {
+    local example=$root/c_tests/examples/prepared.c
+    export PKG_CONFIG_LIBDIR=$1/pkgconfig
+    [ "$(pkg-config --modversion rescind)" = "$version" ]
+    ${CC:-cc} -o shared "$example" $(pkg-config --cflags --libs rescind)
+    readelf -d shared | grep -F '[librescind.so.0]' >/dev/null
+    LD_LIBRARY_PATH=$1 ./shared
+    ${CC:-cc} -static -o static "$example" $(pkg-config --static --cflags --libs rescind)
+    ./static
+    ${CC:-cc} -o core "$example" $(pkg-config --cflags --libs-only-L rescind) -lrescind_core
+    ./core
+}
+
+c_libraries() {
+    echo 'make install'
+    make_install() { CARGO_TARGET_DIR=$(dirname "$CARGO_TARGET_DIR") make -sC "$root" install "$@"; }
+    make_install PREFIX="$scratch/prefix"
+    use_c_libraries "$scratch/prefix/lib"
+    if has_command; then prefix/bin/rescind --version | grep -F "$version"; fi
+
+    make_install PREFIX=/opt/rescind DESTDIR="$scratch/stage"
+    grep -x prefix=/opt/rescind stage/opt/rescind/lib/pkgconfig/rescind.pc >/dev/null
+    PKG_CONFIG_SYSROOT_DIR=$scratch/stage use_c_libraries "$scratch/stage/opt/rescind/lib"
+}
+
+c_libraries
+crate
+python_packages
+echo 'packages: 7 passed, 0 failed'
