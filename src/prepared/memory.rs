@@ -11,6 +11,7 @@ use core::slice;
 use core::sync::atomic::{Ordering, compiler_fence};
 
 use static_assertions::assert_eq_size;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Entry, MAX_GID_BYTES, Stage};
 use crate::region::{Preamble, Signature};
@@ -26,6 +27,7 @@ pub(super) const DAMAGED: Error = Error::new(ErrorKind::Damaged, "the prepared t
 #[repr(C)]
 pub(super) struct Header {
     preamble: Preamble,
+    /// The caller's seed, mixed and made odd, so that it also serves as a multiplier.
     pub seed: u64,
     /// The number of the only checkpoint that may go on.
     pub checkpoint: u64,
@@ -36,7 +38,7 @@ pub(super) struct Header {
     pub first_free: u32,
     /// Set during a change, so that one cut short by a kill is noticed.
     changing: u32,
-    reserved: u32,
+    bucket_mask: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -100,9 +102,12 @@ impl Shape {
         self.gid_forward() + (self.slots + self.buckets) * size_of::<u32>()
     }
 
+    /// In 64 bits, where no header, however damaged, can make it overflow.
     #[inline]
-    fn size_bytes(self) -> usize {
-        self.gid_backward() + self.slots * size_of::<u32>()
+    fn size_bytes(self) -> u64 {
+        let per_slot = (size_of::<Slot>() + size_of::<Gid>() + 2 * size_of::<u32>()) as u64;
+        let per_bucket = 2 * size_of::<u32>() as u64;
+        size_of::<Header>() as u64 + self.slots as u64 * per_slot + self.buckets as u64 * per_bucket
     }
 }
 
@@ -145,7 +150,9 @@ impl<'a> Table<'a> {
     /// # Errors
     /// `Limit` if the capacity is above [`MAX_CAPACITY`].
     pub fn size(capacity: usize) -> Result<usize, Error> {
-        Ok(Shape::of(capacity)?.size_bytes().next_multiple_of(size_of::<Line>()))
+        let size_bytes =
+            Shape::of(capacity)?.size_bytes().next_multiple_of(size_of::<Line>() as u64);
+        usize::try_from(size_bytes).map_err(|_| ErrorKind::Limit.into())
     }
 
     /// Makes an empty table. Clients choose GIDs, so `seed` should be random and secret.
@@ -155,11 +162,13 @@ impl<'a> Table<'a> {
     pub fn init(region: Region<'a>, capacity: usize, seed: u64) -> Result<Self, Error> {
         let size_bytes = Self::size(capacity)?;
         region.require(size_bytes)?;
-        let mut table = Self { region, shape: Shape::of(capacity)? };
+        let shape = Shape::of(capacity)?;
+        let mut table = Self { region, shape };
         // SAFETY: the region is ours alone, and larger than a header.
         unsafe { table.region.base().write_bytes(0, size_of::<Header>()) };
         let header = table.parts_mut().header;
-        (header.seed, header.capacity) = (seed, capacity as u32);
+        header.seed = xxh3_64(&seed.to_le_bytes()) | 1;
+        (header.capacity, header.bucket_mask) = (capacity as u32, shape.buckets as u32 - 1);
         table.clear();
         table.region.stamp(SIGNATURE, size_bytes)?;
         Ok(table)
@@ -185,10 +194,16 @@ impl<'a> Table<'a> {
     #[inline(always)]
     fn within(region: Region<'a>) -> Result<Self, Error> {
         region.require(size_of::<Header>()).map_err(|_| DAMAGED)?;
-        // SAFETY: the region holds a header, and only `init` writes this field.
-        let capacity = unsafe { (*region.base().cast::<Header>()).capacity };
-        let shape = Shape::of(capacity as usize).map_err(|_| DAMAGED)?;
-        region.require(shape.size_bytes()).map_err(|_| DAMAGED)?;
+        let header = region.base().cast::<Header>();
+        // SAFETY: the region holds a header, and only `init` writes these fields.
+        let (capacity, bucket_mask) = unsafe { ((*header).capacity, (*header).bucket_mask) };
+        // Any shape that fits the region is safe to use.
+        let [slots, buckets] =
+            [capacity, bucket_mask].map(|last| (last as usize).saturating_add(1));
+        let shape = Shape { slots, buckets };
+        if shape.size_bytes() > region.size_bytes() as u64 {
+            return Err(DAMAGED);
+        }
         Ok(Self { region, shape })
     }
 

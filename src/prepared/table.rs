@@ -26,11 +26,8 @@ impl Parts<'_> {
     #[inline(always)]
     fn xid_bucket(&self, xid: u64) -> usize {
         let mask = self.xid_heads.len() - 1;
-        let high = (xid & !(mask as u64)) ^ self.header.seed;
-        let product = u128::from(high) * 0x9E37_79B9_7F4A_7C15;
-        let rotation =
-            ((product >> 64) as u64 ^ product as u64).wrapping_mul(0xD6E8_FEB8_6659_FD93);
-        xid.wrapping_add(rotation >> 32) as usize & mask
+        let rotation = (u128::from(xid & !(mask as u64)) * u128::from(self.header.seed)) >> 64;
+        xid.wrapping_add(rotation as u64) as usize & mask
     }
 
     /// The index in `gid_forward` of a chain's head.

@@ -94,6 +94,25 @@ class PreparedTest(unittest.TestCase):
         self.assertIn("LOG:  recovering 2 prepared transactions: 1 spilled, 1 in the log\n", log)
         self.assertIn(f'DEBUG:  recovering prepared transaction {xid} ("a\\nb"): spilled\n', log)
 
+    def test_open_transactions_on_both_sides_of_a_wraparound(self):
+        self.primary.run("vacuumdb", "--all", "--freeze")
+        self.primary.stop()
+        first = 2**32 - 20
+        self.primary.run("pg_resetwal", "-x", first, "-u", first, self.primary.data)
+        (self.primary.data / "pg_xact/0FFF").write_bytes(bytes(256 * 1024))
+        self.sandbox.give(self.primary.data)
+        standby = self.primary.start().standby(self.programs, {})
+        self.primary.sql("".join(prepare(n) + "CHECKPOINT;" * (n == 10) for n in range(1, 41)))
+        xids = self.numbers(self.primary, "SELECT transaction FROM pg_prepared_xacts")
+        self.assertTrue(min(xids) < 50 and max(xids) > first)
+        self.primary.sql("".join(f"COMMIT PREPARED '{n}';" for n in range(1, 41, 2)))
+        standby.catch_up_with(self.primary)
+        standby.promote()
+        self.primary.stop("immediate")
+        for server in (standby, self.primary.start()):
+            server.sql("".join(f"COMMIT PREPARED '{n}';" for n in range(2, 41, 2)))
+            self.assertEqual(self.numbers(server, "TABLE t"), set(range(1, 41)))
+
     def test_stock_and_linked_servers_share_a_data_directory_and_wal(self):
         stock = self.sandbox.build("stock")
         standby = self.primary.standby(stock, {})
