@@ -65,7 +65,7 @@ static inline entry *take_entry(table *t, uint64_t xid, const char *gid, size_t 
     e->gid_size = (uint8_t)gid_size;
     e->is_used = true;
     e->is_spilled = false;
-    /* Hides the size's bound, from which GCC would choose `rep movs`: far slower for a short GID. */
+    /* Hides the size's bound, from which GCC would choose `rep movs`: slow for a short GID. */
     __asm__("" : "+r"(gid_size));
     memcpy(e->gid, gid, gid_size);
     return e;

@@ -137,7 +137,8 @@ static void recover(void) {
         } else {
             /* The spill file leaves out what had ended when it was packed. */
             rescind_status status = rescind_prepared_remove(table, record->xid, NULL);
-            CHECK(status == RESCIND_OK || (status == RESCIND_ERR_NOT_FOUND && at <= spill_redo + 5));
+            if (status != RESCIND_OK)
+                CHECK(status == RESCIND_ERR_NOT_FOUND && at <= spill_redo + 5);
         }
         if (at % CHECKPOINT_EVERY == 5 && at > spill_redo + 5) checkpoint(table, redo = at - 5);
     }

@@ -42,8 +42,8 @@ void RescindBufferShmemInit(void) {
 }
 
 void RescindBufferRetagged(int buffer) {
-    if (pool_index != NULL)
-        RescindMust(rescind_pool_index_update(pool_index, &pool, buffer), "update the buffer index");
+    if (pool_index == NULL) return;
+    RescindMust(rescind_pool_index_update(pool_index, &pool, buffer), "update the buffer index");
 }
 
 /* Makes room for the targets. If it returns false, the pass visits every buffer: a drop comes
@@ -156,8 +156,9 @@ static void check_against_full_pass(const RescindPass *pass) {
 
         UnlockBufHdr(descriptor, state);
         if (is_doomed(pass, &tag))
-            elog(PANIC, "rescind missed buffer %d: block %u of fork %d of relation %u/%u/%u", buffer,
-                 tag.blockNum, tag.forkNum, tag.rnode.spcNode, tag.rnode.dbNode, tag.rnode.relNode);
+            elog(PANIC, "rescind missed buffer %d: block %u of fork %d of relation %u/%u/%u",
+                 buffer, tag.blockNum, tag.forkNum, tag.rnode.spcNode, tag.rnode.dbNode,
+                 tag.rnode.relNode);
     }
     elog(DEBUG1, "rescind checked a drop against a full pass");
 }
@@ -168,7 +169,8 @@ bool RescindPassRefill(RescindPass *pass) {
         scan_more(pass);
         if (pass->count > 0) return true;
     }
-    elog(DEBUG2, "rescind pass to %s: targets %d, buffers " UINT64_FORMAT ", cache lines " UINT64_FORMAT,
+    elog(DEBUG2,
+         "rescind pass to %s: targets %d, buffers " UINT64_FORMAT ", cache lines " UINT64_FORMAT,
          pass->purpose == RESCIND_TO_DROP ? "drop" : "flush", pass->target_count, pass->total_found,
          (uint64)pass->cursor.lines_read);
 #ifdef USE_ASSERT_CHECKING

@@ -21,7 +21,8 @@ contrib='contrib/pg_buffercache contrib/pg_prewarm contrib/test_decoding'
 
 build_base() {
     # An interrupted build carries on where it stopped.
-    if [ ! -f "$tree/src/Makefile.global" ] || [ "$cache/source.stamp" -nt "$tree/config.status" ]; then
+    if [ ! -f "$tree/src/Makefile.global" ] ||
+        [ "$cache/source.stamp" -nt "$tree/config.status" ]; then
         rm -rf "$tree"
         cp -a "$cache/source" "$tree"
         (cd "$tree" && ./configure --quiet --prefix=/pgsql --disable-rpath \

@@ -27,7 +27,8 @@ void RescindPreparedShmemInit(void) {
     if (!pg_strong_random(&seed, sizeof seed)) elog(FATAL, "could not seed the prepared table");
     memory = ShmemInitStruct("rescind prepared table", size, &exists);
     RescindMust(exists ? rescind_prepared_attach(memory, size, &prepared_table)
-                       : rescind_prepared_init(memory, size, max_prepared_xacts, seed, &prepared_table),
+                       : rescind_prepared_init(memory, size, max_prepared_xacts, seed,
+                                               &prepared_table),
                 "set up the prepared table");
 }
 
@@ -86,7 +87,8 @@ static void RescindPreparedLogged(GlobalTransaction gxact) {
 /* As RescindPreparedReserve, in recovery. A transaction read from pg_twophase has no positions. */
 static void RescindPreparedReplay(TransactionId xid, const char *gid, XLogRecPtr start,
                                   XLogRecPtr end) {
-    uint32_t stage = XLogRecPtrIsInvalid(start) ? RESCIND_PREPARED_SPILLED : RESCIND_PREPARED_LOGGED;
+    uint32_t stage =
+        XLogRecPtrIsInvalid(start) ? RESCIND_PREPARED_SPILLED : RESCIND_PREPARED_LOGGED;
 
     if (prepared_table == NULL) return;
     RescindMust(rescind_prepared_replay(prepared_table, widen(xid), gid, strlen(gid), start, end,
