@@ -73,6 +73,11 @@ test: test-rust test-header test-c test-python
 test-rust:
 	$(CARGO) test
 
+# Every interleaving of the buffer index's updates. Another cfg, so another target folder.
+test-loom:
+	RUSTFLAGS="--cfg loom" $(CARGO) test --lib --no-default-features \
+	    --target-dir $(CARGO_TARGET_DIR)/loom model_check
+
 test-header: build/rescind.h
 	@cmp -s $< include/rescind.h || { echo 'include/rescind.h is stale: run make header' >&2; exit 1; }
 	$(CC) -std=c99 -pedantic $(WARNINGS) -fsyntax-only -x c include/rescind.h

@@ -33,9 +33,9 @@ build/baselines/%_native.o: c_tests/baselines/%.c $(C_HEADERS)
 	@mkdir -p $(@D)
 	$(CC) $(C_FLAGS) -O3 -march=native -DBASELINE_NATIVE -c -o $@ $<
 
-build/demo: c_tests/demo.c $(C_HEADERS) benches/timing.h build/baselines/pool_o2.o \
+build/demo: c_tests/demo.c $(C_HEADERS) benches/timing.h benches/skewed_pool.h build/baselines/pool_o2.o \
             build/baselines/pool_native.o build/lib/librescind.a
-	$(CC) $(C_FLAGS) -O2 -Ibenches -o $@ $(filter-out %.h,$^) -lpthread -ldl
+	$(CC) $(C_FLAGS) -O2 -Ibenches -o $@ $(filter-out %.h,$^) -lm -lpthread -ldl
 
 demo: build/demo
 	@build/demo

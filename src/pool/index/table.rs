@@ -47,8 +47,7 @@ const SLOTS: u32 = (1 << OVERFLOW) - 1;
 const QUOTA: u32 = sized(12, 1) as u32;
 /// Slots that entries leave free for tallies.
 const SPARE: u32 = sized(3, 1) as u32;
-/// How many of its relation's buckets a buffer tries for an entry, and the step between them.
-const PROBES: usize = sized(8, 1);
+/// A buffer tries its relation's other buckets in steps of this. Odd, so that it reaches them all.
 const PROBE_STEP: usize = 5;
 
 /// A slot is 0, an entry (this bit clear, a mark of the relation, the buffer plus 1), or a tally
@@ -248,8 +247,10 @@ impl<'a> Table<'a> {
 
     #[inline(never)]
     fn claim_elsewhere(&self, own: usize, relation: Relation, buffer: u32) -> Place {
-        for probe in 1..PROBES {
-            let bucket = self.bucket_of(relation, stripe_of(buffer) + probe * PROBE_STEP);
+        let nth = |probe| self.bucket_of(relation, stripe_of(buffer) + probe * PROBE_STEP);
+        for probe in (0..STRIPES).skip(1) {
+            let bucket = nth(probe);
+            self.prefetch_bucket(nth(probe + 1));
             let slots = Snapshot::of(&self.buckets[bucket]);
             if let Some(place) = self.claim_entry(bucket, &slots, relation, buffer) {
                 return place;

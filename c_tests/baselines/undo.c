@@ -1,0 +1,46 @@
+#include "undo.h"
+
+#include <string.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "variant.h"
+
+enum { FIRST_POSITION = 64, PAGE_IMAGE = 1 };
+
+typedef struct {
+    uint64_t checksum;
+    uint32_t size_bytes;
+    uint16_t kind;
+    uint8_t key_count, flags;
+    uint64_t xid, previous;
+    uint32_t offset, unused;
+    uint64_t page;
+} image_header;
+
+/* A page stays locked for as long as consecutive records name it. */
+long VARIANT(walk_chain)(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head,
+                         const page_file *pages) {
+    unsigned char *page = NULL;
+    uint64_t locked = 0, at = head;
+    long applied = 0;
+    for (; at != 0; applied++) {
+        if (at < FIRST_POSITION || at % 8 || at >= end || end - at < sizeof(image_header)) break;
+        const image_header *image = (const image_header *)(log + at);
+        if (image->size_bytes < sizeof *image || image->size_bytes > end - at) break;
+        uint64_t checksum = XXH3_64bits(log + at + 8, image->size_bytes - 8);
+        if ((checksum ^ at * 0x9E3779B97F4A7C15u) != image->checksum) break;
+        if (image->previous >= at || image->xid != xid) break;
+        if (image->kind != PAGE_IMAGE || image->key_count != 1 || image->page >= pages->count) break;
+        size_t bytes = image->size_bytes - sizeof *image;
+        if (image->offset + bytes > pages->page_bytes) break;
+        if (!page || image->page != locked) {
+            if (page) unlock_page(pages, locked);
+            page = lock_page(pages, locked = image->page);
+        }
+        memcpy(page + image->offset, image + 1, bytes);
+        at = image->previous;
+    }
+    if (page) unlock_page(pages, locked);
+    return at == 0 ? applied : -1;
+}

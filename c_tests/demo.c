@@ -1,0 +1,127 @@
+/* Truncates a relation in a real PostgreSQL pool, rolls a chain back, and times the scan. */
+#include "skewed_pool.h"
+#include "timing.h"
+
+enum { REAL_BUFFERS = 4096, ROUNDS = 7 };
+
+/* The server's own listing of its pool. */
+static void read_listing(buffer_tag *tags) {
+    FILE *csv = fopen("tests/data/postgres18.buffercache.csv", "r");
+    char line[200];
+    CHECK(csv != NULL);
+    for (int i = 0; i < REAL_BUFFERS; i++) tags[i] = EMPTY_TAG;
+    while (fgets(line, sizeof line, csv)) {
+        uint32_t buffer;
+        buffer_tag t;
+        if (sscanf(line, "%u,%u,%u,%u,%u,%u", &buffer, &t.id.tablespace, &t.id.database,
+                   &t.id.relation, &t.fork, &t.block) == 6 && buffer < REAL_BUFFERS)
+            tags[buffer] = t;
+    }
+    fclose(csv);
+}
+
+/* Returns how many buffers the listing dooms, and which forks they are in. */
+static size_t listed(const buffer_tag *tags, const truncation *cut, uint32_t *out, unsigned *forks) {
+    size_t count = 0;
+    *forks = 0;
+    for (uint32_t i = 0; i < REAL_BUFFERS; i++)
+        if (memcmp(&tags[i].id, &cut->id, sizeof cut->id) == 0 && tags[i].fork < 3 &&
+            tags[i].block >= cut->first_blocks[tags[i].fork])
+            out[count++] = i, *forks |= 1u << tags[i].fork;
+    return count;
+}
+
+static void truncate_in_a_real_pool(void) {
+    static buffer_tag tags[REAL_BUFFERS];
+    skewed_pool p = new_pool(REAL_BUFFERS);
+    FILE *dump = fopen("tests/data/postgres18.descriptors", "rb");
+    CHECK(dump && fread(p.descriptors, sizeof(descriptor), REAL_BUFFERS, dump) == REAL_BUFFERS);
+    fclose(dump);
+    read_listing(tags);
+
+    truncation cut = {0};
+    size_t most = 0;
+    unsigned forks;
+    for (int i = 0; i < REAL_BUFFERS; i++) {
+        if (tags[i].fork != 2) continue;
+        truncation other = {tags[i].id, {10, 1, 0}};
+        size_t count = listed(tags, &other, p.expected, &forks);
+        if (forks == 7 && count > most) most = count, cut = other;
+    }
+    size_t found = ask_truncate(&p, NULL, &cut, p.found, NULL);
+    check_same(p.expected, listed(tags, &cut, p.expected, &forks), p.found, found);
+    printf("pool: truncating three forks of relation %u/%u/%u in a PostgreSQL 18 pool finds %zu of\n"
+           "      %d buffers, the same as the server's own listing\n",
+           cut.id.tablespace, cut.id.database, cut.id.relation, found, REAL_BUFFERS);
+    free_pool(&p);
+}
+
+static void roll_a_chain_back(void) {
+    enum { PAGES = 64, PAGE_BYTES = 8192, CHANGES = 10000, IMAGE_BYTES = 100, STEP = 256 };
+    static unsigned char pages[PAGES][PAGE_BYTES], before[PAGES][PAGE_BYTES];
+    uint64_t seed = 1, head = 0;
+    for (size_t i = 0; i < sizeof pages; i++) pages[i / PAGE_BYTES][i % PAGE_BYTES] = (unsigned char)next_random(&seed);
+    memcpy(before, pages, sizeof pages);
+    size_t size_bytes, count, applied, locks = 0;
+    rescind_undo_log *log;
+    CHECK_OK(rescind_undo_log_size(CHANGES, CHANGES * IMAGE_BYTES, &size_bytes));
+    CHECK_OK(rescind_undo_log_init(aligned_memory(size_bytes), size_bytes, &log));
+    for (int i = 0; i < CHANGES; i++) {
+        uint64_t page = next_random(&seed) % PAGES;
+        uint32_t offset = next_random(&seed) % (PAGE_BYTES - IMAGE_BYTES);
+        rescind_undo_new_record image = {&page, 1, &pages[page][offset], IMAGE_BYTES, offset, RESCIND_KIND_PAGE_IMAGE, 0};
+        CHECK_OK(rescind_undo_log_append(log, 7, &image, &head));
+        memset(&pages[page][offset], i, IMAGE_BYTES);
+    }
+    CHECK(memcmp(pages, before, sizeof pages) != 0);
+
+    rescind_undo_walk walk = {.xid = 7, .head = head};
+    rescind_undo_record step[STEP];
+    do {
+        CHECK_OK(rescind_undo_walk_next(log, &walk, step, STEP, &count, NULL));
+        CHECK_OK(rescind_undo_group_by_page(step, count));
+        for (size_t at = 0; at < count; at += applied, locks++)
+            CHECK_OK(rescind_undo_apply_page(step + at, count - at, pages[step[at].keys[0]], PAGE_BYTES, &applied));
+    } while (count > 0);
+    CHECK(memcmp(pages, before, sizeof pages) == 0);
+    printf("undo: rolling back %d changes to %d pages takes %zu page locks, and restores every byte\n",
+           CHANGES, PAGES, locks);
+    free(log);
+}
+
+static void time_beside_native_c(void) {
+    skewed_pool p = new_pool(smoke_run() ? 16384 : 1048576);
+    add_relations(&p, ROUNDS, 100);
+    fill_and_scatter(&p);
+    size_t size_bytes, expected, found;
+    rescind_pool_index *index;
+    CHECK_OK(rescind_pool_index_size(p.count, &size_bytes));
+    CHECK_OK(rescind_pool_index_init(aligned_memory(size_bytes), size_bytes, &p.pool, &index));
+    size_t (*const native[])(const descriptor *, uint32_t, const truncation *, uint32_t *) = {
+        pass_per_fork_o2, pass_per_fork_native, one_pass_o2, one_pass_native};
+    double seconds[6][ROUNDS], m[6];
+    for (uint32_t round = 0; round < ROUNDS; round++) {
+        truncation cut = {id_of(round), {50, 0, 0}};
+        for (int i = 0; i < 4; i++)
+            TIMED(seconds[i][round], expected = native[i](p.descriptors, p.count, &cut, p.expected));
+        for (int i = 4; i < 6; i++) {
+            TIMED(seconds[i][round], found = ask_truncate(&p, i == 5 ? index : NULL, &cut, p.found, NULL));
+            check_same(p.expected, expected, p.found, found);
+        }
+    }
+    for (int i = 0; i < 6; i++) m[i] = median(seconds[i], ROUNDS);
+    char title[100];
+    snprintf(title, sizeof title, "truncate three forks, %u descriptors", p.count);
+    report_heading(title);
+    report("the scan / native C, a pass per fork", faster(m[0], m[1]), m[4], 0);
+    report("the scan / native C, one pass", faster(m[2], m[3]), m[4], 0);
+    report("the index / native C, one pass", faster(m[2], m[3]), m[5], 0);
+    free(index), free_pool(&p);
+}
+
+int main(void) {
+    truncate_in_a_real_pool();
+    roll_a_chain_back();
+    time_beside_native_c();
+    return 0;
+}
