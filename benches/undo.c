@@ -5,7 +5,7 @@
 #include "check.h"
 #include "timing.h"
 
-enum { ROUNDS = 7, CHAINS = 8, PAGE_BYTES = 8192, STEP_RECORDS = 64 };
+enum { ROUNDS = 7, CHAINS = 8, PAGE_BYTES = 8192, STEP_RECORDS = 32 };
 
 static long roll_back(const rescind_undo_log *log, uint64_t xid, uint64_t head, const page_file *pages) {
     rescind_undo_walk walk = {.xid = xid, .head = head};
@@ -15,6 +15,11 @@ static long roll_back(const rescind_undo_log *log, uint64_t xid, uint64_t head, 
         CHECK_OK(rescind_undo_walk_next(log, &walk, step, STEP_RECORDS, &count, NULL));
         if (count == 0) return total;
         CHECK_OK(rescind_undo_group_by_page(step, count));
+        /* A step names its pages before any is locked, so a host can start fetching them. */
+        for (size_t at = 0; at < count; at++) {
+            uintptr_t first = (uintptr_t)pages->bytes + step[at].keys[0] * PAGE_BYTES + step[at].offset;
+            __builtin_prefetch((void *)first, 1), __builtin_prefetch((void *)(first + 64), 1);
+        }
         for (size_t at = 0; at < count; at += applied) {
             uint64_t page = step[at].keys[0];
             CHECK(page < pages->count);

@@ -149,3 +149,24 @@ fn a_refused_append_changes_nothing() {
     log.discard(end).unwrap();
     assert_eq!(log.read(head).unwrap_err().kind(), ErrorKind::Damaged);
 }
+
+#[test]
+fn steps_of_any_length_are_grouped_by_page() {
+    // Multiples of the inverse of the grouping hash's multiplier all collide.
+    for (length, spacing) in [(255, 1), (256, 1), (257, 1), (256, 0xF1DE_83E1_9937_733D_u64)] {
+        let (mut random, mut memory) = (Rng::with_seed(1), vec![Line::ZERO; 300]);
+        let (mut log, mut head) = (Log::init(Region::new(&mut memory)).unwrap(), 0);
+        for _ in 0..length {
+            let page = random.u64(..100).wrapping_mul(spacing);
+            head = log.append(1, head, NewRecord::page_image(&page, 0, &[])).unwrap();
+        }
+        let mut step = vec![Record::default(); length];
+        assert_eq!(Walk::new(1, head, 0).next(&log, &mut step), Ok(length));
+        let walked = step.clone();
+        undo::group_by_page(&mut step);
+        for images in step.chunk_by(|a, b| a.keys() == b.keys()) {
+            let expected = walked.iter().filter(|image| image.keys() == images[0].keys());
+            assert!(images.iter().map(Record::position).eq(expected.map(Record::position)));
+        }
+    }
+}

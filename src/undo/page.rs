@@ -10,7 +10,67 @@ use crate::{Error, ErrorKind};
 /// A record of another kind may depend on any page, so it keeps its place and no image crosses it.
 pub fn group_by_page(records: &mut [Record<'_>]) {
     for images in records.split_mut(|record| record.kind != KIND_PAGE_IMAGE) {
-        images.sort_unstable_by_key(|image| (page_of(image), Reverse(image.position)));
+        if images.len() > MOST_HASHED || !group_by_hash(images) {
+            images.sort_unstable_by_key(|image| (page_of(image), Reverse(image.position)));
+        }
+    }
+}
+
+/// Sorting costs more than applying small images, so a step of up to this many is hashed.
+const MOST_HASHED: usize = 256;
+const SLOTS: usize = 4 * MOST_HASHED;
+
+/// Groups in linear time, keeping the order within each page. Gives up, with nothing moved, on
+/// pages that collide far more than chance would have them.
+fn group_by_hash(images: &mut [Record<'_>]) -> bool {
+    // A page's leader is its first image; a slot holds a leader's index plus 1.
+    let mut slots = [0u16; SLOTS];
+    let (mut leaders, mut sizes) = ([0u8; MOST_HASHED], [0u16; MOST_HASHED]);
+    let (mut previous, mut grouped, mut collisions) = (0, true, 0);
+    for (at, image) in images.iter().enumerate() {
+        let page = page_of(image);
+        let hash = page.unwrap_or(0).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let mut slot = (hash >> (64 - SLOTS.ilog2())) as usize;
+        let leader = loop {
+            let Some(leader) = usize::from(slots[slot]).checked_sub(1) else {
+                slots[slot] = at as u16 + 1;
+                break at;
+            };
+            if page_of(&images[leader]) == page {
+                break leader;
+            }
+            (slot, collisions) = ((slot + 1) % SLOTS, collisions + 1);
+            if collisions > SLOTS {
+                return false;
+            }
+        };
+        grouped &= leader == at || leader == previous;
+        (leaders[at], previous) = (leader as u8, leader);
+        sizes[leader] += 1;
+    }
+    if !grouped {
+        gather(images, &mut leaders, &mut sizes);
+    }
+    true
+}
+
+/// A counting sort by leader, in place. `sizes` counts the images of each leader.
+fn gather(images: &mut [Record<'_>], leaders: &mut [u8], sizes: &mut [u16]) {
+    let (next_free, mut start) = (&mut sizes[..images.len()], 0);
+    for size in next_free.iter_mut() {
+        start += core::mem::replace(size, start);
+    }
+    let destinations = &mut leaders[..images.len()];
+    for destination in destinations.iter_mut() {
+        let free = &mut next_free[usize::from(*destination)];
+        (*destination, *free) = (*free as u8, *free + 1);
+    }
+    for at in 0..images.len() {
+        while usize::from(destinations[at]) != at {
+            let to = destinations[at].into();
+            images.swap(at, to);
+            destinations.swap(at, to);
+        }
     }
 }
 

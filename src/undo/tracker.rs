@@ -184,6 +184,7 @@ impl Tracker<'_> {
     /// # Errors
     /// `NotReady` while another batch of the same transaction is out.
     pub fn settle(&mut self, key: u64, positions: &mut [u64]) -> Result<Option<Batch>, Error> {
+        check_budget(positions)?;
         let mut parts = self.parts();
         let hit = parts.index.find(key, |chain| parts.slots[chain].state == ABORTED)?;
         hit.map(|hit: Hit| parts.offer(Pending::on_key(hit), positions)).transpose()
@@ -200,6 +201,7 @@ impl Tracker<'_> {
         to: Option<Savepoint>,
         positions: &mut [u64],
     ) -> Result<Option<Batch>, Error> {
+        check_budget(positions)?;
         let mut parts = self.parts();
         let Some(at) = parts.slot(transaction) else { return Ok(None) };
         let pending = Pending::in_chain(at, parts.index.chains[at].head, to.map_or(0, |to| to.0));
@@ -212,6 +214,7 @@ impl Tracker<'_> {
     /// # Errors
     /// `NotReady` if every aborted transaction has a batch out.
     pub fn drain(&mut self, positions: &mut [u64]) -> Result<Option<Batch>, Error> {
+        check_budget(positions)?;
         let mut parts = self.parts();
         let in_use = (parts.state.slots_in_use as usize).min(parts.slots.len());
         let turn = (parts.state.drain_turn as usize).min(in_use);
@@ -277,6 +280,10 @@ impl Tracker<'_> {
     }
 }
 
+fn check_budget(positions: &[u64]) -> Result<(), Error> {
+    if positions.is_empty() { Err(Error::argument("the budget is 0")) } else { Ok(()) }
+}
+
 const NOT_OPEN: Error = Error::new(ErrorKind::State, "the transaction is not open");
 
 impl Parts<'_> {
@@ -327,9 +334,6 @@ impl Parts<'_> {
     }
 
     fn offer(&mut self, start: Pending, positions: &mut [u64]) -> Result<Batch, Error> {
-        if positions.is_empty() {
-            return Err(Error::argument("the budget is 0"));
-        }
         if self.slots[start.chain].batch_steps != 0 {
             return Err(Error::new(ErrorKind::NotReady, "another batch is still unconfirmed"));
         }

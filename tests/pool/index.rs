@@ -63,7 +63,7 @@ fn the_cost_follows_the_relation_and_not_the_pool() {
         let mut unlucky = 0;
         for (relation, &pages) in (0..).zip(&sizes).filter(|(_, pages)| **pages <= 100).take(4000) {
             let lines = lines_to_drop(&host, &index, relation, pages);
-// A relation that meets a large one with its fingerprint reads one stripe of them.
+            // A relation that meets a large one with its fingerprint reads one stripe of them.
             assert!(lines <= u64::from(pages + 64 + buffers / 512), "{lines} for {pages} pages");
             unlucky += u32::from(lines > u64::from(pages) + 64);
         }
