@@ -27,7 +27,7 @@ pub struct Layout {
     pub block: u32,
 }
 
-/// Keeps the offsets within a group of descriptors inside a gather's signed 32-bit index.
+/// Keeps thousands of descriptors within reach of a gather's signed 32-bit offsets.
 const MAX_STRIDE: u32 = 1 << 20;
 
 impl Layout {

@@ -280,7 +280,7 @@ impl<'a> Query<'a> {
             .then_some(&header.one)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn matches(&self, tag: Tag) -> bool {
         if let Some(one) = self.one_relation() {
             return one.matches(tag);

@@ -45,7 +45,11 @@ impl RelationId {
     /// The same in every process. It is part of the layouts of the query and of the index.
     #[inline(always)]
     pub fn hash(&self, seed: u64) -> u64 {
-        xxhash_rust::xxh3::xxh3_64_with_seed(self.as_bytes(), seed)
+        // Whole words stay in registers. Hashing the fields' bytes would store them and load them
+        // back at another width, which stalls.
+        let words =
+            [u64::from(self.tablespace) << 32 | u64::from(self.database), self.relation.into()];
+        xxhash_rust::xxh3::xxh3_64_with_seed(words.as_bytes(), seed)
     }
 }
 

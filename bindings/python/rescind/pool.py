@@ -174,13 +174,19 @@ def _describe(descriptors: View, layout: Layout) -> _Pool:
 
 
 def _find(
-    scanner: Callable[..., int], pool: _Pool, targets: Iterable[Target], start: int, stop: int | None
+    scanner: Callable[..., int],
+    pool: _Pool,
+    targets: Iterable[Target],
+    start: int,
+    stop: int | None,
 ) -> list[int]:
     words = array("I")
     for target in targets:
         if not isinstance(target, Target):
             kind = type(target).__name__
-            raise TypeError(f"a target must be a Truncate, DropRelation or DropDatabase, not {kind}")
+            raise TypeError(
+                f"a target must be a Truncate, DropRelation or DropDatabase, not {kind}"
+            )
         words.extend(target._words())
     target_count = len(words) // _TARGET_WORDS
     size, query, cursor = c_size_t(), c_void_p(), _Cursor()

@@ -170,7 +170,7 @@ class Log(_Structure):
         return self._ask(_end)
 
     def append_page_image(self, xid: int, head: int, page: int, offset: int, image: Buffer) -> int:
-        """Records the bytes that lie at `offset` in `page` before a change. Returns the new head."""
+        """Records the bytes at `offset` in `page` before a change. Returns the new head."""
         return self._append(xid, head, KIND_PAGE_IMAGE, [page], u32(offset, "offset"), image)
 
     def append(self, xid: int, head: int, kind: int, keys: Iterable[int], payload: Buffer) -> int:
@@ -321,7 +321,7 @@ class Tracker(_Structure):
         self._call(_commit, u64(transaction, "transaction"))
 
     def abort(self, transaction: int, threshold_records: int = 0) -> bool:
-        """Aborts. True if the chain is longer than the threshold, and so deferred; else unwind it."""
+        """Aborts. True if the chain is past the threshold, and so deferred; else unwind it."""
         deferred, threshold = c_bool(), u64(threshold_records, "threshold_records")
         self._call(_abort, u64(transaction, "transaction"), threshold, deferred)
         return deferred.value

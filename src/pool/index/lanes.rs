@@ -63,7 +63,6 @@ mod portable {
 mod sse2 {
     use core::arch::asm;
     use core::arch::x86_64::*;
-    use core::array::from_fn;
 
     use zerocopy::transmute;
 
@@ -118,7 +117,8 @@ mod sse2 {
         unsafe {
             let (mask, value) = (_mm_set1_epi32(mask as i32), _mm_set1_epi32(value as i32));
             let equal = |at: usize| _mm_cmpeq_epi32(_mm_and_si128(words[at], mask), value);
-            bits(from_fn(|pair| _mm_packs_epi32(equal(2 * pair), equal(2 * pair + 1))))
+            let pair = |at: usize| _mm_packs_epi32(equal(at), equal(at + 1));
+            bits([pair(0), pair(2), pair(4), pair(6)])
         }
     }
 
@@ -126,7 +126,9 @@ mod sse2 {
     pub fn with_fingerprint(run: &Run, wanted: u16) -> u32 {
         let lanes = load_line(&run.0);
         // SAFETY: every x86-64 processor has SSE2.
-        bits(from_fn(|at| unsafe { _mm_cmpeq_epi16(lanes[at], _mm_set1_epi16(wanted as i16)) }))
+        let equal =
+            |at: usize| unsafe { _mm_cmpeq_epi16(lanes[at], _mm_set1_epi16(wanted as i16)) };
+        bits([equal(0), equal(1), equal(2), equal(3)])
     }
 }
 

@@ -122,10 +122,11 @@ impl Index<'_> {
     /// Reads fingerprints until the cursor is nearly full. At their end, clears `cursor.stripes`.
     fn hold_unlisted(&self, pool: &Pool<'_>, relation: Relation, cursor: &mut Cursor) {
         let (stripes, fingerprint) = (cursor.stripes, relation.fingerprint());
-        let runs = self.table.runs.iter().enumerate().take((cursor.end as usize).div_ceil(RUN));
+        let numbers = cursor.next as usize / RUN..(cursor.end as usize).div_ceil(RUN);
+        let runs = self.table.runs.get(numbers.clone()).unwrap_or_default();
         let mut lines = 0;
         cursor.stripes = 0;
-        for (number, run) in runs.skip(cursor.next as usize / RUN) {
+        for (number, run) in numbers.zip(runs) {
             if stripes >> (number % STRIPES) & 1 == 0 {
                 continue;
             }

@@ -289,8 +289,13 @@ impl<'a> Table<'a> {
 
     #[inline(always)]
     fn claim_slot(&self, bucket: usize, free: u32, content: u32) -> Option<Place> {
-        (set_bits(free).map(|word| Place { bucket, word }))
-            .find(|&place| self.word(place).compare_exchange(0, content, Relaxed, Relaxed).is_ok())
+        for word in set_bits(free) {
+            let place = Place { bucket, word };
+            if self.word(place).compare_exchange(0, content, Relaxed, Relaxed).is_ok() {
+                return Some(place);
+            }
+        }
+        None
     }
 
     #[inline(always)]
@@ -299,9 +304,13 @@ impl<'a> Table<'a> {
         let one_more = |word: u32| {
             (word & !COUNT == relation.tally() && word & COUNT < MAX_COUNT).then(|| word + 1)
         };
-        set_bits(slots.matching(!COUNT, relation.tally()) & SLOTS)
-            .map(|word| Place { bucket, word })
-            .find(|&place| self.word(place).fetch_update(Relaxed, Relaxed, one_more).is_ok())
+        for word in set_bits(slots.matching(!COUNT, relation.tally()) & SLOTS) {
+            let place = Place { bucket, word };
+            if self.word(place).fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+                return Some(place);
+            }
+        }
+        None
     }
 
     /// Calls `listed` with each buffer that may be the relation's and has an entry in this stripe's

@@ -3,8 +3,10 @@
 use core::arch::asm;
 use core::arch::x86_64::*;
 
-use super::{Bitmap, Sieve, Window};
+use super::{Bitmap, STREAMS, Sieve, Window};
 use crate::pool::query::{Filter, Query};
+
+const MEMBERS: u32 = (1 << STREAMS) - 1;
 
 cpufeatures::new!(cpu, "avx2");
 
@@ -15,8 +17,10 @@ pub(super) fn is_available() -> bool {
 
 #[target_feature(enable = "avx2")]
 pub(super) fn mark(window: Window<'_>, query: &Query<'_>, bitmap: &mut Bitmap) -> bool {
-    let members = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-    let offsets = _mm256_mullo_epi32(members, _mm256_set1_epi32(window.pool.stride as i32));
+    // Lanes beyond the last stream repeat it, and are left out of the result.
+    let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    let members = _mm256_min_epi32(lanes, _mm256_set1_epi32(STREAMS as i32 - 1));
+    let offsets = _mm256_mullo_epi32(members, _mm256_set1_epi32(window.spacing() as i32));
     window.mark(Avx2 { offsets }, query, bitmap)
 }
 
@@ -57,7 +61,7 @@ impl Sieve for Avx2 {
         // SAFETY: passed on to the caller.
         let fields = unsafe { self.gather(field) };
         let equal = _mm256_cmpeq_epi32(fields, _mm256_set1_epi32(value as i32));
-        _mm256_movemask_ps(_mm256_castsi256_ps(equal)) as u32
+        _mm256_movemask_ps(_mm256_castsi256_ps(equal)) as u32 & MEMBERS
     }
 
     #[inline]
@@ -75,6 +79,6 @@ impl Sieve for Avx2 {
             )
         };
         let to_sign = _mm256_andnot_si256(bits, _mm256_set1_epi32(31));
-        _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_sllv_epi32(words, to_sign))) as u32
+        _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_sllv_epi32(words, to_sign))) as u32 & MEMBERS
     }
 }

@@ -4,8 +4,8 @@
 //! pool is taken a window at a time, and each window is read as several interleaved streams.
 //! Matches go to a bitmap in the cursor, which gives them back in ascending order.
 //!
-//! A sieve reads one field of a group of descriptors and rules most of them out. Only those that
-//! pass have their whole tag read and matched.
+//! A group is one descriptor from each stream. A sieve reads one field of a group and rules most
+//! of it out. Only those that pass have their whole tag read and matched.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -19,12 +19,10 @@ use super::query::{Filter, Query};
 use super::target::Tag;
 use crate::{Error, ErrorKind};
 
-/// The descriptors that a sieve takes at once.
-const GROUP: u32 = 8;
-const STREAMS: u32 = 6;
-/// Odd, so that the streams fall in different cache sets.
-const GROUPS_PER_STREAM: u32 = 257;
-const WINDOW: u32 = STREAMS * GROUPS_PER_STREAM * GROUP;
+const STREAMS: u32 = 8;
+/// Not a round number, so that the streams fall in different cache sets.
+const STREAM_BUFFERS: u32 = 2039;
+const WINDOW: u32 = STREAMS * STREAM_BUFFERS;
 /// How many descriptors ahead each stream prefetches; 0 leaves it to the hardware.
 const PREFETCH_AHEAD: u32 = 0;
 
@@ -34,6 +32,8 @@ const KERNEL_FOR_ONE: Kernel = Kernel::Portable;
 const KERNEL_FOR_MANY: Kernel = Kernel::Avx2;
 
 const_assert!(WINDOW as usize <= HELD_WORDS * 32);
+// A gather has eight lanes.
+const_assert!(STREAMS <= 8);
 
 /// A way to run the pass. Only tests choose one; not covered by any stability promise.
 #[doc(hidden)]
@@ -64,10 +64,10 @@ impl Kernel {
 }
 
 /// The two tests that a kernel makes on one field of a group. Bit `i` of a result is set if
-/// descriptor `i` passes.
+/// the descriptor of stream `i` passes.
 ///
 /// # Safety
-/// For both, `field` is a field of the first of `GROUP` descriptors of a live pool.
+/// For both, `field` is a field of a descriptor in the first stream of the sieve's window.
 trait Sieve: Copy {
     unsafe fn equal(self, field: *const u8, value: u32) -> u32;
     unsafe fn in_filter(self, field: *const u8, filter: Filter<'_>) -> u32;
@@ -110,6 +110,8 @@ impl Pool<'_> {
         cursor.enter(stage::PASS)?;
         let nothing_wanted = query.relation_count() == 0 && !query.drops_databases();
         let end = if nothing_wanted { 0 } else { cursor.end.min(self.buffer_count()) };
+        // A gather's offsets are signed 32-bit numbers.
+        let longest = WINDOW.min(i32::MAX as u32 / self.stride);
         let mut count = 0;
         loop {
             count += take_matches(cursor, &mut out[count..]);
@@ -117,7 +119,7 @@ impl Pool<'_> {
                 return Ok(count);
             }
             let window =
-                Window { pool: *self, first: cursor.next, len: WINDOW.min(end - cursor.next) };
+                Window { pool: *self, first: cursor.next, len: longest.min(end - cursor.next) };
             (cursor.window, cursor.next) = (window.first, window.first + window.len);
             cursor.count_lines(self.lines_in(window.len));
             let bitmap = &mut cursor.held;
@@ -165,11 +167,22 @@ struct Window<'a> {
 }
 
 impl Window<'_> {
+    #[inline(always)]
+    fn stream_len(self) -> u32 {
+        self.len / STREAMS
+    }
+
+    /// The bytes from one member of a group to the next.
+    #[inline(always)]
+    fn spacing(self) -> usize {
+        self.stream_len() as usize * self.pool.stride as usize
+    }
+
     /// Sets the bit of each matching buffer, and returns whether there was one.
     #[inline(always)]
     fn mark(self, sieve: impl Sieve, query: &Query<'_>, bitmap: &mut Bitmap) -> bool {
         let (pool, filter) = (self.pool, query.filter);
-        // SAFETY: `sift` passes the first buffer of a whole group, and the offsets are fields.
+        // SAFETY: `sift` passes a buffer of the first stream, and the offsets are fields.
         let equal =
             |group, offset, value| unsafe { sieve.equal(pool.address(group, offset), value) };
         // SAFETY: as above.
@@ -183,7 +196,7 @@ impl Window<'_> {
         } else if !query.drops_databases() {
             self.sift(|group| filtered(group, pool.relation), matches, bitmap)
         } else if pool.presence.database == 0 {
-            self.sift(|_| (1 << GROUP) - 1, |_| true, bitmap)
+            self.sift(|_| (1 << STREAMS) - 1, |_| true, bitmap)
         } else if let Some(database) = query.one_database() {
             let passing = |group| equal(group, pool.database, database);
             self.sift(passing, |tag| tag.id.database == database, bitmap)
@@ -200,44 +213,33 @@ impl Window<'_> {
         matches: impl Fn(Tag) -> bool,
         bitmap: &mut Bitmap,
     ) -> bool {
-        let Self { pool, first, len } = self;
+        let (Self { pool, first, len }, stream_len) = (self, self.stream_len());
         let mut found = 0;
-        let mut confirm = |at: u32, mut candidates: u32| {
-            let mut confirmed = 0;
-            while candidates != 0 {
-                let member = candidates.trailing_zeros();
-                confirmed |=
-                    u32::from(pool.tag(first + at + member).is_some_and(&matches)) << member;
-                candidates &= candidates - 1;
-            }
+        let mut confirm = |at: u32| {
+            let confirmed = u32::from(pool.tag(first + at).is_some_and(&matches));
             bitmap[at as usize / 32 % HELD_WORDS] |= confirmed << (at % 32);
             found |= confirmed;
         };
-
-        let stream_len = len / (STREAMS * GROUP) * GROUP;
-        for step in 0..stream_len / GROUP {
-            for stream in 0..STREAMS {
-                let at = stream * stream_len + step * GROUP;
-                if PREFETCH_AHEAD != 0 {
-                    self.prefetch_group(at, step * GROUP, stream_len);
-                }
-                let candidates = passing(first + at);
-                if candidates != 0 {
-                    confirm(at, candidates);
-                }
+        for step in 0..stream_len {
+            if PREFETCH_AHEAD != 0 {
+                self.prefetch_group(step);
+            }
+            let mut candidates = passing(first + step);
+            while candidates != 0 {
+                confirm(candidates.trailing_zeros() * stream_len + step);
+                candidates &= candidates - 1;
             }
         }
-        for at in (STREAMS * stream_len..len).step_by(GROUP as usize) {
-            confirm(at, (1 << GROUP.min(len - at)) - 1);
-        }
+        (STREAMS * stream_len..len).for_each(confirm);
         found != 0
     }
 
     /// A stream near its end prefetches the start of its successor in the next window.
     #[inline(always)]
-    fn prefetch_group(self, at: u32, progress: u32, stream_len: u32) {
-        let leap = if progress + PREFETCH_AHEAD < stream_len { 0 } else { self.len - stream_len };
-        let ahead = self.first.wrapping_add(at + PREFETCH_AHEAD + leap);
-        (0..GROUP).for_each(|member| self.pool.prefetch(ahead.wrapping_add(member)));
+    fn prefetch_group(self, step: u32) {
+        let stream_len = self.stream_len();
+        let leap = if step + PREFETCH_AHEAD < stream_len { 0 } else { self.len - stream_len };
+        let ahead = self.first.wrapping_add(step + PREFETCH_AHEAD + leap);
+        (0..STREAMS).for_each(|stream| self.pool.prefetch(ahead.wrapping_add(stream * stream_len)));
     }
 }

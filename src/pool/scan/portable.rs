@@ -1,17 +1,17 @@
 //! The kernel that runs anywhere, and the model for the others.
 
-use super::{Bitmap, GROUP, Sieve, Window};
+use super::{Bitmap, STREAMS, Sieve, Window};
 use crate::pool::descriptors::load;
 use crate::pool::query::{Filter, Query};
 
 #[inline(never)]
 pub(super) fn mark(window: Window<'_>, query: &Query<'_>, bitmap: &mut Bitmap) -> bool {
-    window.mark(Portable { stride: window.pool.stride as usize }, query, bitmap)
+    window.mark(Portable { spacing: window.spacing() }, query, bitmap)
 }
 
 #[derive(Clone, Copy)]
 struct Portable {
-    stride: usize,
+    spacing: usize,
 }
 
 impl Portable {
@@ -20,11 +20,16 @@ impl Portable {
     #[inline(always)]
     unsafe fn passing(self, field: *const u8, test: impl Fn(u32) -> bool) -> u32 {
         // SAFETY: each member of the group has this field.
-        let passes = |member| test(unsafe { load(field.add(member as usize * self.stride)) });
+        let passes = |member| test(unsafe { load(field.add(member as usize * self.spacing)) });
         // Nearly every group fails whole. A branch for each member then takes the fewest
         // instructions, which lets the processor keep the most loads in flight.
-        let Some(lowest) = (0..GROUP).find(|&member| passes(member)) else { return 0 };
-        (0..GROUP).fold(1 << lowest, |mask, member| mask | u32::from(passes(member)) << member)
+        for member in 0..STREAMS {
+            if passes(member) {
+                return (0..STREAMS)
+                    .fold(0, |mask, member| mask | u32::from(passes(member)) << member);
+            }
+        }
+        0
     }
 }
 
