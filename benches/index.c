@@ -39,7 +39,8 @@ static void find_relations(skewed_pool *p, const rescind_pool_index *index, cons
         for (int native = 0; native < 2; native++) {
             probed = 0;
             TIMED(probe[native][round], for (uint32_t i = 0; i < batch; i++) probed +=
-                  (native ? probe_blocks_native : probe_blocks_o2)(table, &cuts[i], sizes, p->expected + probed));
+                                        (native ? probe_blocks_native : probe_blocks_o2)(
+                                            table, &cuts[i], sizes, p->expected + probed));
             TIMED(pass[native][round], passed = (native ? one_pass_native : one_pass_o2)(
                                            p->descriptors, p->count, &cuts[0], p->found));
             check_same(p->expected, pages, p->found, passed);
@@ -65,8 +66,10 @@ static void beside_the_scan(skewed_pool *p, const rescind_pool_index *index, con
     void *scratch = aligned_memory(scratch_bytes);
     double scanned[ROUNDS], indexed[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
-        TIMED(scanned[round], expected = ask(p, NULL, scratch, scratch_bytes, targets, count, p->expected, NULL));
-        TIMED(indexed[round], found = ask(p, index, scratch, scratch_bytes, targets, count, p->found, NULL));
+        TIMED(scanned[round],
+              expected = ask(p, NULL, scratch, scratch_bytes, targets, count, p->expected, NULL));
+        TIMED(indexed[round],
+              found = ask(p, index, scratch, scratch_bytes, targets, count, p->found, NULL));
         check_same(p->expected, expected, p->found, found);
     }
     report(work, median(scanned, ROUNDS), median(indexed, ROUNDS), 0.91);
@@ -83,7 +86,8 @@ static void worst_cases(uint32_t count) {
         rescind_pool_target last = drop_target(id_of(0));
         last.kind = RESCIND_POOL_TRUNCATE, last.first_block = count / share - 3;
         char row[100];
-        snprintf(row, sizeof row, "last block of a relation in 1/%u of the pool / the plain scan", share);
+        snprintf(row, sizeof row, "last block of a relation in 1/%u of the pool / the plain scan",
+                 share);
         beside_the_scan(&p, index, row, &last, 1);
         free(index), free_pool(&p);
     }
@@ -94,8 +98,10 @@ static void wasted_planning(skewed_pool *p, const rescind_pool_index *index, uin
     size_t count = p->count / 1536;
     rescind_pool_target *targets = aligned_memory(count * sizeof *targets);
     for (uint32_t i = 0; i < count; i++)
-        targets[i] = drop_target(id_of(i + 20 < count ? p->relations - 1 - i : largest + count - 1 - i));
-    beside_the_scan(p, index, "many small relations, then the 20 largest / the plain scan", targets, count);
+        targets[i] =
+            drop_target(id_of(i + 20 < count ? p->relations - 1 - i : largest + count - 1 - i));
+    beside_the_scan(p, index, "many small relations, then the 20 largest / the plain scan", targets,
+                    count);
     beside_the_scan(p, index, "the small ones alone / the plain scan", targets, count - 20);
     free(targets);
 }
@@ -123,7 +129,8 @@ static void *evict(void *argument) {
         else (e.kind == HASH_O2 ? tag_delete_o2 : tag_delete_native)(e.table, &old, e.shared);
         *tag = e.tags[i];
         if (e.kind == INDEX) CHECK_OK(rescind_pool_index_update(e.index, &e.p->pool, buffer));
-        else (e.kind == HASH_O2 ? tag_insert_o2 : tag_insert_native)(e.table, tag, buffer, e.shared);
+        else
+            (e.kind == HASH_O2 ? tag_insert_o2 : tag_insert_native)(e.table, tag, buffer, e.shared);
     }
     return NULL;
 }
@@ -161,7 +168,8 @@ static void eviction_costs(uint32_t count) {
     skewed_pool hashed = new_pool(count), indexed = new_pool(count);
     fill_and_scatter(&hashed), fill_and_scatter(&indexed);
     evictions by_table = {.p = &hashed, .table = new_table(&hashed), .count = count / 16};
-    evictions by_index = {.p = &indexed, .index = new_index(&indexed), .kind = INDEX, .count = count / 16};
+    evictions by_index = {
+        .p = &indexed, .index = new_index(&indexed), .kind = INDEX, .count = count / 16};
     const char *const patterns[] = {"clock sweep", "random victims", "one hot relation"};
     const relation_id largest = id_of(0);
     for (int pattern = 0; pattern < 3; pattern++)
@@ -170,14 +178,16 @@ static void eviction_costs(uint32_t count) {
             for (int round = 0; round < ROUNDS; round++)
                 for (upkeep kind = HASH_O2; kind <= INDEX; kind++) {
                     by_table.kind = kind;
-                    seconds[kind][round] = time_evictions(kind == INDEX ? by_index : by_table, cores,
-                                                          pattern != 1, pattern == 2 ? &largest : NULL);
+                    seconds[kind][round] =
+                        time_evictions(kind == INDEX ? by_index : by_table, cores, pattern != 1,
+                                       pattern == 2 ? &largest : NULL);
                 }
             CHECK_OK(rescind_pool_index_verify(by_index.index, &indexed.pool, NULL));
             char row[100];
             snprintf(row, sizeof row, "evict: %s, %s / hash delete, insert", patterns[pattern],
                      cores == 1 ? "one core" : "two cores");
-            report(row, faster(median(seconds[HASH_O2], ROUNDS), median(seconds[HASH_NATIVE], ROUNDS)),
+            report(row,
+                   faster(median(seconds[HASH_O2], ROUNDS), median(seconds[HASH_NATIVE], ROUNDS)),
                    median(seconds[INDEX], ROUNDS), 1);
         }
     free_table(by_table.table), free(by_index.index), free_pool(&hashed), free_pool(&indexed);
@@ -192,7 +202,8 @@ int main(void) {
         skewed_pool p = new_pool(sizes[full]);
         uint32_t small = add_relations(&p, ROUNDS * (MAX_BATCH + 1), 8);
         uint32_t medium = add_relations(&p, full ? ROUNDS * MAX_BATCH : 0, 100);
-        uint32_t large = add_relations(&p, full ? ROUNDS : 0, 10000), largest = fill_and_scatter(&p);
+        uint32_t large = add_relations(&p, full ? ROUNDS : 0, 10000),
+                 largest = fill_and_scatter(&p);
         rescind_pool_index *index = new_index(&p);
         tag_table *table = new_table(&p);
         find_relations(&p, index, table, small, MAX_BATCH, full ? 5000 : 0);

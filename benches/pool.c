@@ -7,8 +7,9 @@ enum { ROUNDS = 21, DROP_ROUNDS = 7 };
 typedef size_t truncate_baseline(const descriptor *, uint32_t, const truncation *, uint32_t *);
 
 /* Each round cuts the second half off another relation, from `first` on. */
-static void truncate_three_forks(skewed_pool *p, const char *work, uint32_t first, uint32_t rotation,
-                                 double per_fork_target, double one_pass_target) {
+static void truncate_three_forks(skewed_pool *p, const char *work, uint32_t first,
+                                 uint32_t rotation, double per_fork_target,
+                                 double one_pass_target) {
     truncate_baseline *const baselines[] = {pass_per_fork_o2, pass_per_fork_native, one_pass_o2,
                                             one_pass_native};
     double seconds[5][ROUNDS];
@@ -17,7 +18,9 @@ static void truncate_three_forks(skewed_pool *p, const char *work, uint32_t firs
         truncation cut = {id_of(relation), {p->pages[relation] / 2, 0, 0}};
         size_t expected = one_pass_o2(p->descriptors, p->count, &cut, p->expected), found;
         for (int i = 0; i < 5; i++) {
-            if (i < 4) TIMED(seconds[i][round], found = baselines[i](p->descriptors, p->count, &cut, p->found));
+            if (i < 4)
+                TIMED(seconds[i][round],
+                      found = baselines[i](p->descriptors, p->count, &cut, p->found));
             else TIMED(seconds[i][round], found = ask_truncate(p, NULL, &cut, p->found, NULL));
             check_same(p->expected, expected, p->found, found);
         }
@@ -47,7 +50,8 @@ static void drop_relations(skewed_pool *p, uint32_t count, double target) {
               found = ask(p, NULL, scratch, scratch_bytes, targets, count, p->found, NULL));
         for (int native = 0; native < 2; native++) {
             for (uint32_t i = 0; i < count; i++)
-                ids[i] = (relation_id){targets[i].tablespace, targets[i].database, targets[i].relation};
+                ids[i] =
+                    (relation_id){targets[i].tablespace, targets[i].database, targets[i].relation};
             TIMED(seconds[native][round], expected = (native ? drop_pass_native : drop_pass_o2)(
                                               p->descriptors, p->count, ids, count, p->expected));
             check_same(p->expected, expected, p->found, found);
@@ -72,7 +76,8 @@ static void report_limit(const skewed_pool *p) {
                                           p->descriptors, p->count, streams));
                 CHECK(sum == expected);
             }
-            if (median(seconds, ROUNDS) < best) best = median(seconds, ROUNDS), best_streams = streams;
+            if (median(seconds, ROUNDS) < best)
+                best = median(seconds, ROUNDS), best_streams = streams;
         }
     printf("%-77s", "limit: only reading the same cache lines");
     print_duration(best);
@@ -89,7 +94,8 @@ int main(void) {
         skewed_pool p = new_pool(sizes[i]);
         uint32_t tables = add_relations(&p, ROUNDS, 100), largest = fill_and_scatter(&p);
         bool full = i == 2;
-        truncate_three_forks(&p, "truncate three forks", tables, ROUNDS, full ? 3.5 : 0, full ? 1.3 : 1);
+        truncate_three_forks(&p, "truncate three forks", tables, ROUNDS, full ? 3.5 : 0,
+                             full ? 1.3 : 1);
         truncate_three_forks(&p, "the same, of the largest relations", largest, 3, 0, 1);
         drop_relations(&p, 10, 0);
         drop_relations(&p, 1000, 0);

@@ -32,7 +32,8 @@ static inline skewed_pool new_pool(uint32_t count) {
     p.descriptors = aligned_memory(count * sizeof(descriptor));
     p.pool = (rescind_pool){p.descriptors, count, DESCRIPTOR_LAYOUT};
     p.pages = aligned_memory(count * sizeof(uint32_t));
-    p.expected = memset(aligned_memory((count + 1) * sizeof(uint32_t)), 1, count * sizeof(uint32_t));
+    p.expected =
+        memset(aligned_memory((count + 1) * sizeof(uint32_t)), 1, count * sizeof(uint32_t));
     p.found = memset(aligned_memory((count + 1) * sizeof(uint32_t)), 1, count * sizeof(uint32_t));
     return p;
 }
@@ -91,15 +92,15 @@ static inline size_t ask_truncate(skewed_pool *p, const rescind_pool_index *inde
     _Alignas(RESCIND_ALIGNMENT) char scratch[RESCIND_POOL_SMALL_QUERY_BYTES];
     rescind_pool_target targets[3];
     for (uint32_t fork = 0; fork < 3; fork++)
-        targets[fork] = (rescind_pool_target){RESCIND_POOL_TRUNCATE, cut->id.tablespace,
-                                              cut->id.database,      cut->id.relation,
-                                              fork,                  cut->first_blocks[fork]};
+        targets[fork] = (rescind_pool_target){
+            RESCIND_POOL_TRUNCATE,  cut->id.tablespace, cut->id.database, cut->id.relation, fork,
+            cut->first_blocks[fork]};
     return ask(p, index, scratch, sizeof scratch, targets, 3, out, lines_read);
 }
 
 static inline rescind_pool_target drop_target(relation_id id) {
-    return (rescind_pool_target){RESCIND_POOL_DROP_RELATION, id.tablespace, id.database,
-                                 id.relation, 0, 0};
+    return (rescind_pool_target){
+        RESCIND_POOL_DROP_RELATION, id.tablespace, id.database, id.relation, 0, 0};
 }
 
 static inline int compare_buffers(const void *left, const void *right) {
@@ -115,11 +116,11 @@ static inline void check_same(uint32_t *a, size_t a_count, uint32_t *b, size_t b
     CHECK(memcmp(a, b, a_count * sizeof *a) == 0);
 }
 
-#define TIMED(seconds, statement)            \
-    do {                                     \
-        double start_ = now_seconds();       \
-        statement;                           \
-        (seconds) = now_seconds() - start_;  \
+#define TIMED(seconds, statement)           \
+    do {                                    \
+        double start_ = now_seconds();      \
+        statement;                          \
+        (seconds) = now_seconds() - start_; \
     } while (0)
 
 #endif

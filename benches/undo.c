@@ -7,7 +7,8 @@
 
 enum { ROUNDS = 7, CHAINS = 8, PAGE_BYTES = 8192, STEP_RECORDS = 32 };
 
-static long roll_back(const rescind_undo_log *log, uint64_t xid, uint64_t head, const page_file *pages) {
+static long roll_back(const rescind_undo_log *log, uint64_t xid, uint64_t head,
+                      const page_file *pages) {
     rescind_undo_walk walk = {.xid = xid, .head = head};
     rescind_undo_record step[STEP_RECORDS];
     size_t count, applied;
@@ -17,20 +18,24 @@ static long roll_back(const rescind_undo_log *log, uint64_t xid, uint64_t head, 
         CHECK_OK(rescind_undo_group_by_page(step, count));
         /* A step names its pages before any is locked, so a host can start fetching them. */
         for (size_t at = 0; at < count; at++) {
-            uintptr_t first = (uintptr_t)pages->bytes + step[at].keys[0] * PAGE_BYTES + step[at].offset;
+            uintptr_t first =
+                (uintptr_t)pages->bytes + step[at].keys[0] * PAGE_BYTES + step[at].offset;
             __builtin_prefetch((void *)first, 1), __builtin_prefetch((void *)(first + 64), 1);
         }
         for (size_t at = 0; at < count; at += applied) {
             uint64_t page = step[at].keys[0];
             CHECK(page < pages->count);
-            CHECK_OK(rescind_undo_apply_page(step + at, count - at, lock_page(pages, page), PAGE_BYTES, &applied));
+            CHECK_OK(rescind_undo_apply_page(step + at, count - at, lock_page(pages, page),
+                                             PAGE_BYTES, &applied));
             unlock_page(pages, page);
         }
     }
 }
 
-/* Each transaction owns every CHAINS-th page, and changes one about `run` times before moving on. */
-static void apply_images(const char *work, size_t records, size_t image_bytes, uint32_t run, double target) {
+/* Each transaction owns every CHAINS-th page, and changes one about `run` times before moving on.
+ */
+static void apply_images(const char *work, size_t records, size_t image_bytes, uint32_t run,
+                         double target) {
     page_file pages = {.count = smoke_run() ? 256 : 16384, .page_bytes = PAGE_BYTES};
     size_t file_bytes = pages.count * PAGE_BYTES, log_bytes;
     unsigned char *before = aligned_memory(file_bytes), *after = aligned_memory(file_bytes);
@@ -50,7 +55,8 @@ static void apply_images(const char *work, size_t records, size_t image_bytes, u
             current[chain] = next_random(&seed) % (pages.count / CHAINS) * CHAINS + chain;
         uint32_t offset = (uint32_t)(next_random(&seed) % (PAGE_BYTES - image_bytes + 1));
         unsigned char *changed = after + current[chain] * PAGE_BYTES + offset;
-        rescind_undo_new_record image = {&current[chain], 1, changed, image_bytes, offset, RESCIND_KIND_PAGE_IMAGE, 0};
+        rescind_undo_new_record image = {&current[chain],         1, changed, image_bytes, offset,
+                                         RESCIND_KIND_PAGE_IMAGE, 0};
         CHECK_OK(rescind_undo_log_append(log, chain + 1, &image, &heads[chain]));
         memset(changed, (int)i, image_bytes);
     }
@@ -64,13 +70,15 @@ static void apply_images(const char *work, size_t records, size_t image_bytes, u
             double start = now_seconds();
             for (uint64_t chain = 0; chain < CHAINS; chain++)
                 applied += who == 2 ? roll_back(log, chain + 1, heads[chain], &pages)
-                                    : (who ? walk_chain_native : walk_chain_o2)(memory, end, chain + 1, heads[chain], &pages);
+                                    : (who ? walk_chain_native : walk_chain_o2)(
+                                          memory, end, chain + 1, heads[chain], &pages);
             seconds[who][round] = now_seconds() - start;
             CHECK(applied == (long)records && memcmp(pages.bytes, before, file_bytes) == 0);
         }
     char row[100];
     snprintf(row, sizeof row, "%zu images of %zu bytes, %s", records, image_bytes, work);
-    report(row, faster(median(seconds[0], ROUNDS), median(seconds[1], ROUNDS)), median(seconds[2], ROUNDS), target);
+    report(row, faster(median(seconds[0], ROUNDS), median(seconds[1], ROUNDS)),
+           median(seconds[2], ROUNDS), target);
     free(before), free(after), free(pages.bytes), free(pages.locks), free(memory);
 }
 

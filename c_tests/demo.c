@@ -14,14 +14,16 @@ static void read_listing(buffer_tag *tags) {
         uint32_t buffer;
         buffer_tag t;
         if (sscanf(line, "%u,%u,%u,%u,%u,%u", &buffer, &t.id.tablespace, &t.id.database,
-                   &t.id.relation, &t.fork, &t.block) == 6 && buffer < REAL_BUFFERS)
+                   &t.id.relation, &t.fork, &t.block) == 6 &&
+            buffer < REAL_BUFFERS)
             tags[buffer] = t;
     }
     fclose(csv);
 }
 
 /* Returns how many buffers the listing dooms, and which forks they are in. */
-static size_t listed(const buffer_tag *tags, const truncation *cut, uint32_t *out, unsigned *forks) {
+static size_t listed(const buffer_tag *tags, const truncation *cut, uint32_t *out,
+                     unsigned *forks) {
     size_t count = 0;
     *forks = 0;
     for (uint32_t i = 0; i < REAL_BUFFERS; i++)
@@ -50,9 +52,10 @@ static void truncate_in_a_real_pool(void) {
     }
     size_t found = ask_truncate(&p, NULL, &cut, p.found, NULL);
     check_same(p.expected, listed(tags, &cut, p.expected, &forks), p.found, found);
-    printf("pool: truncating three forks of relation %u/%u/%u in a PostgreSQL 18 pool finds %zu of\n"
-           "      %d buffers, the same as the server's own listing\n",
-           cut.id.tablespace, cut.id.database, cut.id.relation, found, REAL_BUFFERS);
+    printf(
+        "pool: truncating three forks of relation %u/%u/%u in a PostgreSQL 18 pool finds %zu of\n"
+        "      %d buffers, the same as the server's own listing\n",
+        cut.id.tablespace, cut.id.database, cut.id.relation, found, REAL_BUFFERS);
     free_pool(&p);
 }
 
@@ -60,7 +63,8 @@ static void roll_a_chain_back(void) {
     enum { PAGES = 64, PAGE_BYTES = 8192, CHANGES = 10000, IMAGE_BYTES = 100, STEP = 256 };
     static unsigned char pages[PAGES][PAGE_BYTES], before[PAGES][PAGE_BYTES];
     uint64_t seed = 1, head = 0;
-    for (size_t i = 0; i < sizeof pages; i++) pages[i / PAGE_BYTES][i % PAGE_BYTES] = (unsigned char)next_random(&seed);
+    for (size_t i = 0; i < sizeof pages; i++)
+        pages[i / PAGE_BYTES][i % PAGE_BYTES] = (unsigned char)next_random(&seed);
     memcpy(before, pages, sizeof pages);
     size_t size_bytes, count, applied, locks = 0;
     rescind_undo_log *log;
@@ -69,7 +73,8 @@ static void roll_a_chain_back(void) {
     for (int i = 0; i < CHANGES; i++) {
         uint64_t page = next_random(&seed) % PAGES;
         uint32_t offset = next_random(&seed) % (PAGE_BYTES - IMAGE_BYTES);
-        rescind_undo_new_record image = {&page, 1, &pages[page][offset], IMAGE_BYTES, offset, RESCIND_KIND_PAGE_IMAGE, 0};
+        rescind_undo_new_record image = {
+            &page, 1, &pages[page][offset], IMAGE_BYTES, offset, RESCIND_KIND_PAGE_IMAGE, 0};
         CHECK_OK(rescind_undo_log_append(log, 7, &image, &head));
         memset(&pages[page][offset], i, IMAGE_BYTES);
     }
@@ -81,11 +86,13 @@ static void roll_a_chain_back(void) {
         CHECK_OK(rescind_undo_walk_next(log, &walk, step, STEP, &count, NULL));
         CHECK_OK(rescind_undo_group_by_page(step, count));
         for (size_t at = 0; at < count; at += applied, locks++)
-            CHECK_OK(rescind_undo_apply_page(step + at, count - at, pages[step[at].keys[0]], PAGE_BYTES, &applied));
+            CHECK_OK(rescind_undo_apply_page(step + at, count - at, pages[step[at].keys[0]],
+                                             PAGE_BYTES, &applied));
     } while (count > 0);
     CHECK(memcmp(pages, before, sizeof pages) == 0);
-    printf("undo: rolling back %d changes to %d pages takes %zu page locks, and restores every byte\n",
-           CHANGES, PAGES, locks);
+    printf(
+        "undo: rolling back %d changes to %d pages takes %zu page locks, and restores every byte\n",
+        CHANGES, PAGES, locks);
     free(log);
 }
 
@@ -103,9 +110,11 @@ static void time_beside_native_c(void) {
     for (uint32_t round = 0; round < ROUNDS; round++) {
         truncation cut = {id_of(round), {50, 0, 0}};
         for (int i = 0; i < 4; i++)
-            TIMED(seconds[i][round], expected = native[i](p.descriptors, p.count, &cut, p.expected));
+            TIMED(seconds[i][round],
+                  expected = native[i](p.descriptors, p.count, &cut, p.expected));
         for (int i = 4; i < 6; i++) {
-            TIMED(seconds[i][round], found = ask_truncate(&p, i == 5 ? index : NULL, &cut, p.found, NULL));
+            TIMED(seconds[i][round],
+                  found = ask_truncate(&p, i == 5 ? index : NULL, &cut, p.found, NULL));
             check_same(p.expected, expected, p.found, found);
         }
     }

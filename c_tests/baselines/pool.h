@@ -44,14 +44,16 @@ typedef struct {
 } tag_table;
 
 /* Those that search write buffers to `out` and return how many. */
-#define DECLARE_POOL_BASELINES(v)                                                                 \
-    size_t pass_per_fork_##v(const descriptor *, uint32_t count, const truncation *, uint32_t *out); \
-    size_t one_pass_##v(const descriptor *, uint32_t count, const truncation *, uint32_t *out);   \
-    size_t drop_pass_##v(const descriptor *, uint32_t count, relation_id *, size_t, uint32_t *out); \
-    uint32_t read_lines_##v(const descriptor *, uint32_t count, uint32_t streams);                \
-    size_t probe_blocks_##v(const tag_table *, const truncation *, const uint32_t sizes[3],       \
-                            uint32_t *out);                                                       \
-    void tag_insert_##v(tag_table *, const buffer_tag *, uint32_t buffer, bool shared);           \
+#define DECLARE_POOL_BASELINES(v)                                                               \
+    size_t pass_per_fork_##v(const descriptor *, uint32_t count, const truncation *,            \
+                             uint32_t *out);                                                    \
+    size_t one_pass_##v(const descriptor *, uint32_t count, const truncation *, uint32_t *out); \
+    size_t drop_pass_##v(const descriptor *, uint32_t count, relation_id *, size_t,             \
+                         uint32_t *out);                                                        \
+    uint32_t read_lines_##v(const descriptor *, uint32_t count, uint32_t streams);              \
+    size_t probe_blocks_##v(const tag_table *, const truncation *, const uint32_t sizes[3],     \
+                            uint32_t *out);                                                     \
+    void tag_insert_##v(tag_table *, const buffer_tag *, uint32_t buffer, bool shared);         \
     void tag_delete_##v(tag_table *, const buffer_tag *, bool shared);
 DECLARE_POOL_BASELINES(o2)
 DECLARE_POOL_BASELINES(native)

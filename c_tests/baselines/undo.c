@@ -31,7 +31,8 @@ long VARIANT(walk_chain)(const unsigned char *log, uint64_t end, uint64_t xid, u
         uint64_t checksum = XXH3_64bits(log + at + 8, image->size_bytes - 8);
         if ((checksum ^ at * 0x9E3779B97F4A7C15u) != image->checksum) break;
         if (image->previous >= at || image->xid != xid) break;
-        if (image->kind != PAGE_IMAGE || image->key_count != 1 || image->page >= pages->count) break;
+        if (image->kind != PAGE_IMAGE || image->key_count != 1 || image->page >= pages->count)
+            break;
         size_t bytes = image->size_bytes - sizeof *image;
         if (image->offset + bytes > pages->page_bytes) break;
         if (!page || image->page != locked) {

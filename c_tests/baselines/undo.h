@@ -22,7 +22,9 @@ static inline void unlock_page(const page_file *pages, uint64_t page) {
 }
 
 /* Returns how many images it applied, or -1 at damage. */
-long walk_chain_o2(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head, const page_file *);
-long walk_chain_native(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head, const page_file *);
+long walk_chain_o2(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head,
+                   const page_file *);
+long walk_chain_native(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head,
+                       const page_file *);
 
 #endif

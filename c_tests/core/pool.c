@@ -17,11 +17,13 @@ static size_t find(const rescind_pool *pool, const rescind_pool_index *index,
     rescind_pool_query *query;
     rescind_pool_cursor cursor;
     size_t total = 0, count;
-    CHECK_OK(rescind_pool_query_init(scratch, sizeof scratch, &pool->layout, targets, target_count, &query));
+    CHECK_OK(rescind_pool_query_init(scratch, sizeof scratch, &pool->layout, targets, target_count,
+                                     &query));
     CHECK_OK(rescind_pool_cursor_init(&cursor, 0, UINT32_MAX));
     do {
-        CHECK_OK(index ? rescind_pool_index_scan(index, pool, query, &cursor, found + total, 5, &count)
-                       : rescind_pool_scan(pool, query, &cursor, found + total, 5, &count));
+        CHECK_OK(
+            index ? rescind_pool_index_scan(index, pool, query, &cursor, found + total, 5, &count)
+                  : rescind_pool_scan(pool, query, &cursor, found + total, 5, &count));
         total += count;
     } while (count == 5);
     return total;
@@ -31,7 +33,8 @@ static size_t find(const rescind_pool *pool, const rescind_pool_index *index,
 static void nothing_is_read_past_the_last_field(uint32_t stride, uint32_t count) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), used = (size_t)(count - 1) * stride + 12;
     size_t mapped = (used + page - 1) / page * page;
-    char *pages = mmap(NULL, mapped + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *pages =
+        mmap(NULL, mapped + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(pages != MAP_FAILED && mprotect(pages + mapped, page, PROT_NONE) == 0);
     char *descriptors = pages + mapped - used;
     for (uint32_t i = 0; i < count; i++) {
@@ -75,12 +78,17 @@ static void bad_arguments_are_refused(void) {
     CHECK_STATUS(rescind_pool_query_size(1, NULL), RESCIND_ERR_ARGUMENT);
     CHECK_OK(rescind_pool_query_size(1, &size));
     CHECK_OK(rescind_pool_query_init(scratch, size, &pool.layout, &drop, 1, &query));
-    CHECK_STATUS(rescind_pool_query_init(scratch, size - 1, &pool.layout, &drop, 1, &query), RESCIND_ERR_TOO_SMALL);
-    CHECK_STATUS(rescind_pool_query_init(scratch + 8, size, &pool.layout, &drop, 1, &query), RESCIND_ERR_MISALIGNED);
-    CHECK_STATUS(rescind_pool_query_init(scratch, size, &pool.layout, NULL, 1, &query), RESCIND_ERR_ARGUMENT);
-    CHECK_STATUS(rescind_pool_query_init(scratch, size, &pool.layout, &unknown, 1, &query), RESCIND_ERR_ARGUMENT);
+    CHECK_STATUS(rescind_pool_query_init(scratch, size - 1, &pool.layout, &drop, 1, &query),
+                 RESCIND_ERR_TOO_SMALL);
+    CHECK_STATUS(rescind_pool_query_init(scratch + 8, size, &pool.layout, &drop, 1, &query),
+                 RESCIND_ERR_MISALIGNED);
+    CHECK_STATUS(rescind_pool_query_init(scratch, size, &pool.layout, NULL, 1, &query),
+                 RESCIND_ERR_ARGUMENT);
+    CHECK_STATUS(rescind_pool_query_init(scratch, size, &pool.layout, &unknown, 1, &query),
+                 RESCIND_ERR_ARGUMENT);
     bad.layout.relation = ABSENT;
-    CHECK_STATUS(rescind_pool_query_init(scratch, size, &bad.layout, &drop, 1, &query), RESCIND_ERR_ARGUMENT);
+    CHECK_STATUS(rescind_pool_query_init(scratch, size, &bad.layout, &drop, 1, &query),
+                 RESCIND_ERR_ARGUMENT);
     CHECK_STATUS(rescind_pool_query_attach(scratch, size - 1, &query), RESCIND_ERR_TOO_SMALL);
     CHECK_OK(rescind_pool_query_attach(scratch, size, &query));
 
@@ -114,7 +122,8 @@ static void bad_arguments_are_refused(void) {
 int main(void) {
     const uint32_t strides[] = {12, 16, 40, 64};
     for (int i = 0; i < 4; i++) {
-        for (uint32_t count = 1; count <= 200; count++) nothing_is_read_past_the_last_field(strides[i], count);
+        for (uint32_t count = 1; count <= 200; count++)
+            nothing_is_read_past_the_last_field(strides[i], count);
         nothing_is_read_past_the_last_field(strides[i], MAX_BUFFERS);
     }
     bad_arguments_are_refused();

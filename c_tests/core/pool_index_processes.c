@@ -36,7 +36,8 @@ static size_t index_bytes;
 
 static view map(void) {
     const uint32_t absent = RESCIND_POOL_ABSENT;
-    shared *memory = mmap(NULL, sizeof(shared) + index_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    shared *memory =
+        mmap(NULL, sizeof(shared) + index_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     CHECK(memory != MAP_FAILED);
     return (view){memory, {memory->descriptors, BUFFERS, {64, absent, absent, 0, absent, 4}}, NULL};
 }
@@ -49,7 +50,8 @@ static uint32_t skewed_relation(uint64_t *seed) {
 static void retag(view *v, uint32_t buffer, uint64_t *seed) {
     descriptor *d = &v->memory->descriptors[buffer];
     uint32_t version = LOAD(d->version) & ~1u;
-    if (!__atomic_compare_exchange_n(&d->version, &version, version + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+    if (!__atomic_compare_exchange_n(&d->version, &version, version + 1, false, __ATOMIC_SEQ_CST,
+                                     __ATOMIC_SEQ_CST))
         return;
     if (next_random(seed) % 2) {
         STORE(d->block, RESCIND_POOL_EMPTY_BLOCK);
@@ -77,14 +79,16 @@ static pid_t start_writer(uint64_t seed) {
     _exit(0);
 }
 
-static void count_reports(view *v, bool indexed, const rescind_pool_query *query, uint8_t *reports) {
+static void count_reports(view *v, bool indexed, const rescind_pool_query *query,
+                          uint8_t *reports) {
     rescind_pool_cursor cursor;
     uint32_t buffers[17];
     size_t count;
     memset(reports, 0, BUFFERS);
     CHECK_OK(rescind_pool_cursor_init(&cursor, 0, BUFFERS));
     do {
-        CHECK_OK(indexed ? rescind_pool_index_scan(v->index, &v->pool, query, &cursor, buffers, 17, &count)
+        CHECK_OK(indexed ? rescind_pool_index_scan(v->index, &v->pool, query, &cursor, buffers, 17,
+                                                   &count)
                          : rescind_pool_scan(&v->pool, query, &cursor, buffers, 17, &count));
         for (size_t i = 0; i < count; i++) reports[buffers[i]]++;
     } while (count == 17);
@@ -115,9 +119,11 @@ static size_t compare(view *v, uint32_t relation) {
 int main(void) {
     uint64_t seed = 1;
     CHECK_OK(rescind_pool_index_size(BUFFERS, &index_bytes));
-    CHECK((file = memfd_create("pool", 0)) >= 0 && ftruncate(file, sizeof(shared) + index_bytes) == 0);
+    CHECK((file = memfd_create("pool", 0)) >= 0 &&
+          ftruncate(file, sizeof(shared) + index_bytes) == 0);
     view v = map();
-    for (uint32_t i = 0; i < BUFFERS; i++) v.memory->descriptors[i].relation = skewed_relation(&seed);
+    for (uint32_t i = 0; i < BUFFERS; i++)
+        v.memory->descriptors[i].relation = skewed_relation(&seed);
     CHECK_OK(rescind_pool_index_init(v.memory->index, index_bytes, &v.pool, &v.index));
 
     pid_t writers[WRITERS];
@@ -133,12 +139,14 @@ int main(void) {
     CHECK(steady > QUERIES);
     CHECK_OK(rescind_pool_index_verify(v.index, &v.pool, NULL));
 
-    /* A writer killed anywhere holds nobody up, and harms no buffer but its own, which stays locked. */
+    /* A writer killed anywhere holds nobody up, and harms no buffer but its own, which stays
+     * locked. */
     STORE(v.memory->stop, 0);
     for (int death = 0; death < 40; death++) {
         uint32_t before = LOAD(v.memory->retags);
         pid_t writer = start_writer(200 + death);
-        while (LOAD(v.memory->retags) - before < 1000) CHECK(usleep(100) == 0 && waitpid(writer, &status, WNOHANG) == 0);
+        while (LOAD(v.memory->retags) - before < 1000)
+            CHECK(usleep(100) == 0 && waitpid(writer, &status, WNOHANG) == 0);
         CHECK(kill(writer, SIGKILL) == 0 && waitpid(writer, &status, 0) == writer);
         for (int i = 0; i < 5; i++) compare(&v, skewed_relation(&seed));
     }

@@ -6,7 +6,10 @@ enum { CELLS = 1000, BUDGET = 16 };
 
 static rescind_tracker *tracker;
 static int cells[CELLS];
-static struct { uint64_t key; int before; } own_log[2 * CELLS];
+static struct {
+    uint64_t key;
+    int before;
+} own_log[2 * CELLS];
 static size_t log_end, undone;
 
 static bool apply(const rescind_tracker_batch *batch, const uint64_t *positions) {
@@ -26,7 +29,8 @@ static void settle(uint64_t key) {
 
 static rescind_status set(uint64_t transaction, uint64_t key, int value) {
     bool needed;
-    rescind_status status = rescind_tracker_track(tracker, transaction, log_end, &key, 1, 1, &needed);
+    rescind_status status =
+        rescind_tracker_track(tracker, transaction, log_end, &key, 1, 1, &needed);
     if (status != RESCIND_OK) return status;
     if (needed) own_log[log_end].key = key, own_log[log_end++].before = cells[key];
     cells[key] = value;
@@ -40,7 +44,8 @@ static void abort_returns_before_anything_is_undone(void) {
     rescind_tracker_batch batch;
     rescind_tracker_usage usage;
     CHECK_OK(rescind_tracker_size(2, CELLS + 1, &size_bytes));
-    CHECK_OK(rescind_tracker_init(aligned_memory(size_bytes), size_bytes, 2, CELLS + 1, 0, &tracker));
+    CHECK_OK(
+        rescind_tracker_init(aligned_memory(size_bytes), size_bytes, 2, CELLS + 1, 0, &tracker));
     CHECK_OK(rescind_tracker_begin(tracker, 10, &a));
     CHECK_OK(rescind_tracker_begin(tracker, 11, &b));
     for (int i = 0; i < 3 * CELLS; i++) CHECK_OK(set(a, i % CELLS, i + 1));
@@ -63,7 +68,8 @@ static void abort_returns_before_anything_is_undone(void) {
     while (apply(&batch, positions));
     for (int i = 0; i < CELLS; i++) CHECK(cells[i] == (i == 5 ? -1 : 0));
     CHECK_OK(rescind_tracker_count(tracker, &usage));
-    CHECK(undone == CELLS && usage.aborted_transactions == 0 && usage.oldest_position == UINT64_MAX);
+    CHECK(undone == CELLS && usage.aborted_transactions == 0 &&
+          usage.oldest_position == UINT64_MAX);
     free(tracker);
 }
 
@@ -85,9 +91,12 @@ static void damage_is_reported_with_its_offset(void) {
 
     rescind_undo_walk walk = {.xid = 1, .head = head};
     CHECK_OK(rescind_undo_walk_next(log, &walk, step, 4, &count, &damaged_at));
-    CHECK(count == 1 && step[0].position == head && step[0].previous == first && step[0].keys[0] == 3);
-    CHECK_STATUS(rescind_undo_apply_page(step, 1, page, sizeof page, &applied), RESCIND_ERR_TOO_SMALL);
-    CHECK_STATUS(rescind_undo_walk_next(log, &walk, step, 4, &count, &damaged_at), RESCIND_ERR_DAMAGED);
+    CHECK(count == 1 && step[0].position == head && step[0].previous == first &&
+          step[0].keys[0] == 3);
+    CHECK_STATUS(rescind_undo_apply_page(step, 1, page, sizeof page, &applied),
+                 RESCIND_ERR_TOO_SMALL);
+    CHECK_STATUS(rescind_undo_walk_next(log, &walk, step, 4, &count, &damaged_at),
+                 RESCIND_ERR_DAMAGED);
     CHECK(damaged_at == first);
     free(memory);
 }

@@ -96,7 +96,11 @@ impl Index<'_> {
             cursor.count_lines(BUCKET_LINES);
             let relation = Relation::from(id);
             for stripe in 0..STRIPES {
-                let unlisted = self.table.read(relation, stripe, |_| cost += RANDOM_LINE_COST);
+                // The entries of one relation are too few to tip the balance.
+                let unlisted = match query.relation_count() {
+                    1 => self.table.read(relation, stripe, |_| ()),
+                    _ => self.table.read(relation, stripe, |_| cost += RANDOM_LINE_COST),
+                };
                 if unlisted > 0 {
                     let in_range =
                         unlisted * u64::from(buffers) / u64::from(pool.buffer_count().max(1));
