@@ -132,6 +132,11 @@ impl Error {
         Self { offset: Some(offset), ..self }
     }
 
+    #[cfg(feature = "std")]
+    pub(crate) const fn cause(&self) -> &'static str {
+        self.cause
+    }
+
     /// What went wrong.
     pub const fn kind(&self) -> ErrorKind {
         self.kind

@@ -5,6 +5,8 @@
 //! | [`pool`] | find the buffers of truncated or dropped relations | `no_std` |
 //! | [`undo`] | walk undo chains; abort in constant time | `no_std` |
 //! | [`prepared`] | replay two-phase commit from memory | `no_std` |
+//! | [`store`] | undo and two-phase commit, durable and async | `std` |
+//! | [`files`] | file operations that roll back | `std` |
 //!
 //! The `no_std` pieces never allocate: each lives in a [`Region`] that the caller owns.
 
@@ -20,8 +22,15 @@ pub mod pool;
 pub mod prepared;
 pub mod undo;
 
+#[cfg(feature = "std")]
+pub mod files;
+#[cfg(feature = "std")]
+pub mod store;
+
 #[cfg(feature = "capi")]
 mod ffi;
 
 pub use error::{Error, ErrorKind};
+#[cfg(feature = "std")]
+pub use files::open::{open, open_async};
 pub use region::{Line, Region};

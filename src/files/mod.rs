@@ -1,0 +1,45 @@
+//! File operations that roll back, on real files beneath a store's root.
+//!
+//! They are methods of [`Transaction`](crate::store::Transaction). Changes are made in place, so
+//! other programs see them before commit: this is atomicity, not isolation.
+//!
+//! ```
+//! use rescind::store::Options;
+//!
+//! # let root = tempfile::tempdir()?;
+//! let store = rescind::open(&root, Options::default())?;
+//! let mut transaction = store.begin()?;
+//! transaction.mkdir("bin", 0o755)?;
+//! transaction.create("bin/tool", b"#!/bin/sh\n", 0o755)?;
+//! transaction.rollback(false)?; // returns at once
+//!
+//! store.settle("bin/tool")?;
+//! assert!(!root.path().join("bin/tool").exists());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A path is relative to the root, or absolute and beneath it. Each operation behaves like the
+//! system call of its name and fails with the same `errno`, as `ErrorKind::Io`. It may also fail
+//! with `OutsideRoot`, `Conflict`, `Irreversible` (this user could not undo it) or `Unrestored`
+//! (earlier undo on the path has failed). A failed operation changes nothing, and the transaction
+//! goes on.
+
+mod backward;
+mod directories;
+mod forward;
+mod hold;
+mod inverse;
+mod keys;
+mod names;
+pub(crate) mod open;
+mod operation;
+mod resolve;
+mod restore;
+mod settle;
+mod step;
+mod values;
+
+pub use operation::Operation;
+
+/// The longest path, as given and also from the root with its links resolved.
+pub const MAX_PATH_BYTES: usize = 4095;

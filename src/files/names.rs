@@ -1,0 +1,371 @@
+//! Planning the operations that make, move and remove names.
+//!
+//! Each is a move that destroys nothing. A file is built in the hold and moved in; what is removed
+//! or replaced is moved to the hold. A directory or a link inherits from where it is made, so it is
+//! made beside its name, under one that was logged first.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use smallvec::smallvec;
+
+use super::inverse::{Identity, Inverse, Place};
+use super::resolve::{Ending, Found, Stop, check_text};
+use super::step::{Action, Keys, Planner, Staged, Step, Then, irreversible};
+use super::values::{CAPABILITIES, check_mode};
+use super::{Operation, keys};
+use crate::store::disk::{Change, Errno, File, FileType, Io, Open, Stat};
+use crate::store::{DIRECTORY, Error, Result};
+
+const STICKY: u32 = 0o1000;
+const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+
+impl<'a> Planner<'_, 'a> {
+    /// The system looks at a directory's permissions before most other objections.
+    fn refuse(&self, found: &Found, errno: Errno) -> Stop {
+        self.engine.disk.check_writable(found.parent.fd, b"").err().unwrap_or(errno).into()
+    }
+
+    /// An entry that must not exist yet.
+    fn vacant(&mut self, path: &Path, is_directory: bool) -> Result<Found, Stop> {
+        match self.resolve(path, false)? {
+            Found { stat: Some(_), .. } => Err(Errno::EXIST.into()),
+            Found { ending: Ending::Slash, .. } if !is_directory => Err(Errno::NOENT.into()),
+            found => Ok(found),
+        }
+    }
+
+    fn moves(&mut self, keys: Keys, inverse: Inverse<'_>) -> &mut Step<'a> {
+        self.step.insert(Step::new(keys, inverse, Action::Move))
+    }
+
+    pub fn create(&mut self, path: &Path, mode: u32) -> Result<(), Stop> {
+        check_mode(mode)?;
+        match self.resolve(path, false)? {
+            Found { ending: Ending::Slash, .. } => Err(Errno::ISDIR.into()),
+            Found { stat: Some(_), .. } => Err(Errno::EXIST.into()),
+            found => self.place_staged(found),
+        }
+    }
+
+    pub fn replace(&mut self, path: &Path) -> Result<(), Stop> {
+        let found = self.resolve(path, true)?;
+        match found.stat.map(|stat| stat.file_type) {
+            _ if found.ending != Ending::Name || found.is_directory() => Err(Errno::ISDIR.into()),
+            None | Some(FileType::Regular) => self.place_staged(found),
+            Some(_) => {
+                Err(Error::io(Errno::INVAL, "only a regular file's contents can be replaced")
+                    .into())
+            }
+        }
+    }
+
+    fn place_staged(&mut self, mut found: Found) -> Result<(), Stop> {
+        let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
+        let Some(staged) =
+            self.staged.take().filter(|staged| staged.built_for == (found.parent.key, found.stat))
+        else {
+            self.to_stage = Some(found);
+            return Err(Stop::Stage);
+        };
+        let (places, mut keys): (_, Keys) =
+            ([staged.held.place(), found.place()], smallvec![found.name_key(), staged.key]);
+        keys.extend(old.map(|(_, key)| key));
+        self.moves(
+            keys,
+            old.map_or(Inverse::Move(places, staged.identity), |(old, _)| {
+                Inverse::Exchange(places, [staged.identity, old])
+            }),
+        );
+        self.staged = Some(staged);
+        self.touched.push(found);
+        Ok(())
+    }
+
+    /// Builds the file that `Stop::Stage` asked for. It is made in its own directory, so that it
+    /// inherits that one's group and default ACL.
+    pub fn stage(&mut self, operation: &Operation<'_>) -> Result<()> {
+        let (Some(found), Operation::Create { data, .. } | Operation::Replace { data, .. }) =
+            (self.to_stage.take(), operation)
+        else {
+            return Ok(());
+        };
+        let mode = if let Operation::Create { mode, .. } = *operation {
+            Some(check_mode(mode)?)
+        } else {
+            found.stat.map(|stat| stat.mode)
+        };
+        let (engine, held) = (self.engine, self.new_held()?);
+        let (disk, hold, name) = (&engine.disk, held.directory.fd, held.place().split().1);
+        let build = || -> Io<(Identity, Stat)> {
+            let file = match File::open(
+                disk,
+                found.parent.fd,
+                b"",
+                Open::Unnamed(mode.map_or(0o666, |_| 0o600)),
+            ) {
+                // An overlay before Linux 6.10 has no unnamed files.
+                Err(Errno::OPNOTSUPP) => File::open(disk, hold, name, Open::Create)?,
+                file => file.and_then(|file| {
+                    disk.change(hold, name, Change::LinkTo(file.fd, b"")).map(|()| file)
+                })?,
+            };
+            disk.write(file.fd, 0, data)?;
+            let stat = disk.stat(file.fd, b"")?;
+            found.stat.map_or(Ok(()), |old| self.take_after(&found, &old, &file, &stat))?;
+            mode.map_or(Ok(()), |mode| disk.change(file.fd, b"", Change::Mode(mode)))?;
+            Ok((Identity::of(&**disk, file.fd, b"", &stat), stat))
+        };
+        let (mut identity, stat) = build().map_err(|errno| {
+            // On a full disk, the part that was written should not wait for the transaction's end.
+            let _ = disk.change(hold, name, Change::Unlink);
+            move_error(errno)
+        })?;
+        identity.is_new = true;
+        self.writer.unsynced.add(engine, hold, name, &stat)?;
+        self.staged = Some(Staged {
+            held,
+            identity,
+            key: keys::inode(engine, &stat),
+            built_for: (found.parent.key, found.stat),
+        });
+        Ok(())
+    }
+
+    /// Gives a new file the owner and attributes of the one that it replaces.
+    fn take_after(&self, found: &Found, old: &Stat, file: &File, new: &Stat) -> Io<()> {
+        let (disk, dir, name) = (&self.engine.disk, found.parent.fd, found.name());
+        if (old.uid, old.gid) != (new.uid, new.gid) {
+            disk.change(file.fd, b"", Change::Owner(old.uid, old.gid))?;
+        }
+        let attributes = match disk.xattr(dir, name, None) {
+            Err(Errno::OPNOTSUPP) => return Ok(()),
+            attributes => attributes?,
+        };
+        match disk.change(file.fd, b"", Change::RemoveXattr(ACCESS_ACL)) {
+            Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
+            failed => failed?,
+        }
+        // New contents do not keep capabilities, as after any write. The ACL goes last, since it may
+        // take away the permission that setting the others needs.
+        let names = || {
+            attributes
+                .split(|&byte| byte == 0)
+                .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
+        };
+        for attribute in names()
+            .filter(|&name| name != ACCESS_ACL)
+            .chain(names().filter(|&name| name == ACCESS_ACL))
+        {
+            disk.change(
+                file.fd,
+                b"",
+                Change::SetXattr(attribute, &disk.xattr(dir, name, Some(attribute))?),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn mkdir(&mut self, path: &Path, mode: u32) -> Result<(), Stop> {
+        let (mode, found) = (check_mode(mode)?, self.vacant(path, true)?);
+        self.make_beside(found, Change::MakeDirectory(mode));
+        Ok(())
+    }
+
+    pub fn symlink(&mut self, target: &'a Path, path: &Path) -> Result<(), Stop> {
+        let target = target.as_os_str().as_bytes();
+        check_text(target)?;
+        let found = self.vacant(path, false)?;
+        self.make_beside(found, Change::Symlink(target));
+        Ok(())
+    }
+
+    fn make_beside(&mut self, found: Found, change: Change<'a>) {
+        let number = self.next_number();
+        let name = std::format!("{DIRECTORY}-{}-{number}", self.writer.xid);
+        let (parent_inode, name_key) = (found.parent.inode, found.name_key());
+        let scratch =
+            Inverse::Scratch(Place { parent_inode, path: &found.parent.path_of(name.as_bytes()) });
+        let then = Some(Then { parent_inode, to: found.path.clone(), name_key });
+        self.step =
+            Some(Step { then, ..Step::new(smallvec![name_key], scratch, Action::Change(change)) });
+        self.touched.push(found);
+    }
+
+    pub fn link(&mut self, existing: &Path, path: &Path) -> Result<(), Stop> {
+        let mut source = self.resolve(existing, existing.as_os_str().as_bytes().ends_with(b"/"))?;
+        let stat = source
+            .existing()
+            .map_err(|errno| Error::io(errno, "").in_file(existing.as_os_str().as_bytes()))?;
+        let found = self.vacant(path, false)?;
+        if source.is_directory() {
+            return Err(self.refuse(&found, Errno::PERM));
+        }
+        self.check_sticky(&found, &stat)?;
+        let ((identity, key), held) = (self.claim(&mut source)?, self.new_held()?);
+        let link = Change::LinkTo(source.parent.fd, source.name());
+        self.engine
+            .disk
+            .change(held.directory.fd, held.place().split().1, link)
+            .map_err(move_error)?;
+        self.writer.unsynced.add_directory(self.engine, held.directory.fd)?;
+        self.moves(
+            smallvec![found.name_key(), key],
+            Inverse::Move([held.place(), found.place()], identity),
+        );
+        self.touched.push(found);
+        Ok(())
+    }
+
+    /// Anyone may put a file into a sticky directory, but not everyone may take it out again.
+    fn check_sticky(&self, into: &Found, moved: &Stat) -> Result<(), Stop> {
+        let (disk, user) = (&self.engine.disk, self.engine.disk.user());
+        if moved.uid != user {
+            let parent = disk.stat(into.parent.fd, b"")?;
+            if parent.mode & STICKY != 0 && parent.uid != user && !self.privileges()?.over_all_files
+            {
+                disk.check_writable(into.parent.fd, b"")?;
+                return Err(irreversible(
+                    "this user could not take another's file out of that sticky directory again",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn unlink(&mut self, path: &Path) -> Result<(), Stop> {
+        let found = self.resolve(path, false)?;
+        match (found.existing()?.file_type, found.ending) {
+            (FileType::Directory, Ending::Name) => Err(self.refuse(&found, Errno::ISDIR)),
+            (FileType::Directory, _) => Err(Errno::ISDIR.into()),
+            _ => self.remove(found),
+        }
+    }
+
+    pub fn rmdir(&mut self, path: &Path) -> Result<(), Stop> {
+        let found = self.resolve(path, false)?;
+        match (found.stat.ok_or(Errno::NOENT)?.file_type, found.ending) {
+            (_, Ending::Dot) => Err(Errno::INVAL.into()),
+            (_, Ending::DotDot) => Err(Errno::NOTEMPTY.into()),
+            (FileType::Directory, _) => {
+                self.ready_to_remove(found)?.map_or(Ok(()), |found| self.remove(found))
+            }
+            _ => Err(self.refuse(&found, Errno::NOTDIR)),
+        }
+    }
+
+    fn remove(&mut self, mut found: Found) -> Result<(), Stop> {
+        let ((identity, key), held) = (self.claim(&mut found)?, self.new_held()?);
+        self.moves(
+            smallvec![found.name_key(), key],
+            Inverse::Move([found.place(), held.place()], identity),
+        );
+        self.touched.push(found);
+        Ok(())
+    }
+
+    /// Checks that a directory is empty. Seeing that, and moving it, need permissions on it that
+    /// removing it does not: if they are missing, this plans a step that grants them, and gives `None`.
+    fn ready_to_remove(&mut self, found: Found) -> Result<Option<Found>, Stop> {
+        let (disk, stat) = (&self.engine.disk, found.existing()?);
+        self.exclude_others(keys::inode(self.engine, &stat))?;
+        let mut is_empty = true;
+        let listed = disk.list(found.parent.fd, found.name(), &mut |_| {
+            is_empty = false;
+            false
+        });
+        if !is_empty {
+            return Err(self.refuse(&found, Errno::NOTEMPTY));
+        }
+        match listed.and_then(|()| disk.check_writable(found.parent.fd, found.name())) {
+            Err(Errno::ACCESS) => disk.check_writable(found.parent.fd, b"")?,
+            allowed => return Ok(allowed.map(|()| Some(found))?),
+        }
+        if stat.uid != disk.user() || stat.mode & 0o600 == 0o600 {
+            return Err(irreversible(
+                "this user may not read and write the directory, and so could not keep it for a rollback",
+            ));
+        }
+        self.set_mode(found, stat.mode | 0o600)?;
+        self.step.iter_mut().for_each(|step| step.is_needed = true);
+        self.is_preliminary = true;
+        Ok(None)
+    }
+
+    pub fn rename(&mut self, old: &Path, new: &Path) -> Result<(), Stop> {
+        let (mut from, mut to) = (self.resolve(old, false)?, self.resolve(new, false)?);
+        let stat = self.check_rename(&from, &to)?;
+        if to.stat.is_some_and(|there| (there.device, there.inode) == (stat.device, stat.inode)) {
+            return Ok(());
+        }
+        if to.stat.is_some() && from.is_directory() != to.is_directory() {
+            self.engine.disk.check_writable(from.parent.fd, b"")?;
+            return Err(
+                self.refuse(&to, if to.is_directory() { Errno::ISDIR } else { Errno::NOTDIR })
+            );
+        }
+        self.check_sticky(&to, &stat)?;
+        if to.is_directory() {
+            self.engine.disk.check_writable(from.parent.fd, b"")?;
+            if from.parent.key != to.parent.key {
+                self.engine.disk.check_writable(from.parent.fd, from.name())?;
+            }
+            let Some(ready) = self.ready_to_remove(to)? else { return Ok(()) };
+            to = ready;
+        }
+        let (identity, key) = self.claim(&mut from)?;
+        let mut keys: Keys = smallvec![from.name_key(), to.name_key(), key];
+        if let Some(displaced) = to.stat {
+            // The two change places, so that the new name is never missing; then the old one goes.
+            self.check_sticky(&from, &displaced)?;
+            let ((other, other_key), held) = (self.claim(&mut to)?, self.new_held()?);
+            keys.push(other_key);
+            let then = Then {
+                parent_inode: held.directory.inode,
+                to: held.path,
+                name_key: from.name_key(),
+            };
+            self.moves(keys, Inverse::Exchange([from.place(), to.place()], [identity, other]))
+                .then = Some(then);
+        } else {
+            self.moves(keys, Inverse::Move([from.place(), to.place()], identity));
+        }
+        self.touched.extend([from, to]);
+        Ok(())
+    }
+
+    /// The objections that the system raises first, in its order.
+    fn check_rename(&self, from: &Found, to: &Found) -> Result<Stat, Stop> {
+        if from.parent.mount != to.parent.mount {
+            return Err(
+                Error::io(Errno::XDEV, "the two names are on different file systems").into()
+            );
+        }
+        if from.is_dotted() || to.is_dotted() {
+            return Err(Errno::BUSY.into());
+        }
+        let stat = from.existing()?;
+        if to.ending == Ending::Slash && !from.is_directory() {
+            return Err(Errno::NOTDIR.into());
+        }
+        if to.is_beneath(keys::inode(self.engine, &stat)) {
+            return Err(Errno::INVAL.into());
+        }
+        if to.stat.is_some_and(|there| from.is_beneath(keys::inode(self.engine, &there))) {
+            return Err(Errno::NOTEMPTY.into());
+        }
+        Ok(stat)
+    }
+}
+
+/// Names the cause where the bare `errno` would puzzle: the caller asked for no move.
+pub(super) fn move_error(errno: Errno) -> Error {
+    let cause = match errno {
+        Errno::XDEV => {
+            "it cannot be moved to or from .rescind: it is on another file system, or in an overlay's lower layer"
+        }
+        Errno::BUSY => "it cannot be moved, because it is a mount point",
+        _ => "",
+    };
+    Error::io(errno, cause)
+}

@@ -1,0 +1,125 @@
+//! How a store is opened.
+
+use std::sync::Arc;
+
+use static_assertions::assert_eq_size;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::disk::Disk;
+use super::linux::Linux;
+
+/// What an acknowledged commit survives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Durability {
+    /// A power cut.
+    #[default]
+    Power,
+    /// The death of the process. The store never syncs.
+    Process,
+}
+
+/// What an open may do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Make the store if there is none, and recover it.
+    #[default]
+    Create,
+    /// Recover a store that exists, at the durability that it was last used with.
+    Existing,
+    /// Look at a store that exists, and change nothing.
+    Inspect,
+}
+
+/// The settings of [`open`](crate::open).
+#[derive(Clone)]
+pub struct Options {
+    pub(crate) durability: Durability,
+    pub(crate) access: Access,
+    pub(crate) worker: bool,
+    pub(crate) accept_unvouched: bool,
+    pub(crate) geometry: Geometry,
+    pub(crate) disk: Arc<dyn Disk>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            durability: Durability::Power,
+            access: Access::Create,
+            worker: true,
+            accept_unvouched: false,
+            geometry: Geometry::STANDARD,
+            disk: Arc::new(Linux),
+        }
+    }
+}
+
+impl Options {
+    /// All processes that have the store open at one time must ask for the same.
+    pub fn durability(self, durability: Durability) -> Self {
+        Self { durability, ..self }
+    }
+
+    /// Whether the store may be made, and changed.
+    pub fn access(self, access: Access) -> Self {
+        Self { access, ..self }
+    }
+
+    /// With `false` the store starts no thread: futures and the drain move only in
+    /// [`Store::step`](super::Store::step).
+    pub fn worker(self, worker: bool) -> Self {
+        Self { worker, ..self }
+    }
+
+    /// Opens a store that would be refused as `Unvouched`, and undoes what its log still shows.
+    pub fn accept_unvouched(self, accept_unvouched: bool) -> Self {
+        Self { accept_unvouched, ..self }
+    }
+
+    /// Runs the store on another disk.
+    #[cfg(feature = "unstable-disk")]
+    #[doc(hidden)]
+    pub fn disk(self, disk: Arc<dyn Disk>) -> Self {
+        Self { disk, ..self }
+    }
+
+    /// Sizes a new store, so that a small test reaches every limit.
+    #[cfg(feature = "unstable-disk")]
+    #[doc(hidden)]
+    pub fn geometry(self, geometry: Geometry) -> Self {
+        Self { geometry, ..self }
+    }
+}
+
+/// The sizes that a store is made with, and keeps.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Geometry {
+    /// A power of two; on a real disk, at least a page.
+    pub segment_bytes: u32,
+    /// How much log a checkpoint follows. A hint follows a 256th of that.
+    pub checkpoint_bytes: u32,
+    /// The most transactions that may be unfinished at once.
+    pub transactions: u32,
+    /// The buckets in the key index's first level.
+    pub first_buckets: u32,
+}
+
+assert_eq_size!(Geometry, [u8; 16]);
+
+impl Geometry {
+    const STANDARD: Self = Self {
+        segment_bytes: 4 << 20,
+        checkpoint_bytes: 8 << 20,
+        transactions: super::MAX_TRANSACTIONS as u32,
+        first_buckets: 64,
+    };
+
+    pub(crate) fn is_sound(&self) -> bool {
+        self.segment_bytes.is_power_of_two()
+            && (1 << 10..=Self::STANDARD.segment_bytes).contains(&self.segment_bytes)
+            && (1..=Self::STANDARD.transactions).contains(&self.transactions)
+            && (1..=Self::STANDARD.first_buckets).contains(&self.first_buckets)
+    }
+}

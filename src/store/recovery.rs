@@ -1,0 +1,452 @@
+//! Recovery: from a checkpoint or a hint, replay the tail and abort whatever has no decision.
+//!
+//! It undoes nothing and walks no chain, so its time does not depend on their length.
+//! 1. The tail is made durable before anything acts on it.
+//! 2. After a power cut the log goes on at positions beyond any that the cut may have taken, so
+//!    stale records and index entries can never be mistaken for new ones.
+
+use std::fmt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::vec::Vec;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::apply::{KIND_COMMIT, KIND_MARK, KIND_NEXT_SEGMENT, family_of, slot_of};
+use super::checkpoint::{CLOSED, Snapshot, UNSYNCED};
+use super::disk::Reach;
+use super::engine::{Engine, Locked};
+use super::error::{Doing, Error, Result, own_path};
+use super::log::stride_of;
+use super::segments::{LENGTH, MAX_EXTENTS, NUMBER};
+use super::shared::{ABORTED, FREE, Family, LAYOUT, OPEN, PREPARED};
+use crate::ErrorKind;
+use crate::undo::Record;
+use crate::undo::key_index::{Chain, Covered};
+use crate::undo::record::Header;
+
+/// What an open found. All zeros if the store was new, or already open in another process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// Records replayed from the log's tail.
+    pub replayed_records: u64,
+    /// Transactions left aborted, with undo still to do.
+    pub aborted_transactions: u64,
+    /// Their records.
+    pub pending_records: u64,
+    /// Transactions that wait for a decision.
+    pub prepared_transactions: u64,
+    /// The machine had restarted, or the files had moved, so only what was synced was trusted.
+    pub after_restart: bool,
+    /// The key index was built again from the log.
+    pub rebuilt_index: bool,
+}
+
+impl fmt::Display for Recovery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted =
+            |count: u64, noun| std::format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        write!(
+            f,
+            "replayed {}{}{}; {} with {}; {}",
+            counted(self.replayed_records, "record"),
+            if self.after_restart { " after a restart" } else { "" },
+            if self.rebuilt_index { " and rebuilt the index" } else { "" },
+            counted(self.aborted_transactions, "aborted transaction"),
+            counted(self.pending_records, "pending record"),
+            counted(self.prepared_transactions, "prepared transaction"),
+        )
+    }
+}
+
+/// How much of what was never synced can be believed.
+struct Trust {
+    /// Everything written is still there: same boot, same mount, and no sync has failed.
+    everything: bool,
+    /// The log was never synced, and the machine has restarted.
+    nothing: bool,
+    sync_failed: bool,
+    /// With `everything`, a position that the log is known to reach.
+    reaches: u64,
+}
+
+impl Engine {
+    pub(super) fn recover(
+        &self,
+        checkpoint: Snapshot,
+        copies_agree: bool,
+        accept_unvouched: bool,
+    ) -> Result<Recovery> {
+        let saved = checkpoint.head;
+        let hint = Snapshot::read(&*self.disk, self.hint.fd, "hint")?
+            .filter(|hint| hint.head.salt == self.salt);
+        let trust = self.trust(&checkpoint, hint.as_ref());
+        let levels = self.sound_levels()?;
+        let rebuild = levels < saved.levels.max(1) || trust.nothing;
+        let later_hint = hint.filter(|hint| hint.head.position > saved.position);
+        let was_left_idle = saved.flags & CLOSED != 0
+            && saved.transactions == 0
+            && copies_agree
+            && later_hint.is_none();
+        let start = later_hint.as_ref().filter(|_| trust.everything).unwrap_or(&checkpoint);
+        let rebuild = rebuild || levels < start.head.levels;
+
+        self.reset_shared(trust.sync_failed)?;
+        let mut locked = self.lock()?;
+        locked.views.skip_index = rebuild || self.is_inspecting;
+        locked.state.levels = if rebuild { 0 } else { levels };
+        locked.state.keep_from = saved.keep_from;
+        locked.state.covered = Covered { started: saved.position, completed: saved.position };
+        locked.load(start)?;
+        locked.check_log_size(trust.nothing && accept_unvouched)?;
+        if trust.nothing && !accept_unvouched && !self.is_inspecting {
+            let is_idle = was_left_idle && locked.unpublished(&crossbeam_epoch::pin())?.is_none();
+            is_idle.then_some(()).ok_or_else(unvouched)?;
+        }
+        drop(locked);
+
+        let switching = self.is_power == (saved.flags & UNSYNCED != 0);
+        if !self.is_inspecting {
+            self.prepare_replay(&trust, switching, &checkpoint, copies_agree)?;
+        }
+        let mut locked = self.lock()?;
+        let replayed_records = locked.replay(&trust)?;
+        locked.check_tail(&trust)?;
+        if rebuild && !self.is_inspecting {
+            drop(locked);
+            self.rebuild_index(trust.nothing)?;
+            locked = self.lock()?;
+        }
+        let found = locked.abort_undecided(!trust.everything && !rebuild)?;
+        drop(locked);
+        if !self.is_inspecting {
+            self.resume(&trust, rebuild, switching, copies_agree)?;
+        }
+        Ok(Recovery {
+            replayed_records,
+            after_restart: !trust.everything,
+            rebuilt_index: rebuild && !self.is_inspecting,
+            ..found
+        })
+    }
+
+    /// Reads what the last processes left in shared memory, before it is emptied.
+    fn trust(&self, checkpoint: &Snapshot, hint: Option<&Snapshot>) -> Trust {
+        let control = self.control();
+        let is_ours = control.salt.load(SeqCst) == self.salt;
+        let sync_failed = is_ours && control.failed.load(SeqCst) != 0;
+        let everything = hint.is_some_and(|hint| hint.head.machine == self.machine) && !sync_failed;
+        let same_boot = hint
+            .into_iter()
+            .chain([checkpoint])
+            .any(|saved| saved.head.machine[0] == self.machine[0]);
+        let is_whole = everything && is_ours && control.layout.load(SeqCst) == LAYOUT;
+        Trust {
+            everything,
+            nothing: checkpoint.head.flags & UNSYNCED != 0 && !same_boot,
+            sync_failed,
+            reaches: if is_whole { control.end.load(SeqCst) } else { 0 },
+        }
+    }
+
+    fn prepare_replay(
+        &self,
+        trust: &Trust,
+        switching: bool,
+        checkpoint: &Snapshot,
+        copies_agree: bool,
+    ) -> Result<()> {
+        if !trust.everything {
+            // Replay from the checkpoint may overwrite entries that a hint would rely on.
+            self.disk.write(self.hint.fd, 0, &[0; 16]).doing("writing", "hint")?;
+        }
+        if trust.sync_failed {
+            self.log
+                .rewrite(0, self.log.size_bytes().doing("reading", "log")?)
+                .doing("writing", "log")?;
+        }
+        if switching {
+            return self.sync(self.log.fd, Reach::FileSystem);
+        }
+        if self.is_power && !copies_agree {
+            self.write_copy(checkpoint.file, &checkpoint.bytes, true)?;
+        }
+        if self.is_power { self.sync(self.log.fd, Reach::Data) } else { Ok(()) }
+    }
+
+    /// Readies the store for new work.
+    fn resume(
+        &self,
+        trust: &Trust,
+        rebuilt: bool,
+        switching: bool,
+        copies_agree: bool,
+    ) -> Result<()> {
+        let leftovers = self.builtin.leftovers(self)?;
+        let mut locked = self.lock()?;
+        for &xid in &leftovers {
+            match locked.slot(xid) {
+                Some(slot) => slot.keeps_files = 1,
+                None => self.control().has_leftovers.store(1, SeqCst),
+            }
+        }
+        // A transaction may have left files and no record. Its xid must not be issued again.
+        let sequences =
+            leftovers.iter().map(|xid| (xid >> 16) + 1).filter(|sequence| sequence >> 47 == 0);
+        locked.state.next_sequence = sequences.fold(locked.state.next_sequence, u64::max);
+        if !trust.everything {
+            // A copy of the store may have holes where its blocks were reserved.
+            self.disk
+                .allocate(self.index.fd, 0, self.index_bytes(locked.state.levels))
+                .doing("reserving space", "index")?;
+            let (number, length) = self.split(self.end());
+            let extent = locked.extent_of(self.end())?;
+            locked.row(extent)[LENGTH] = length;
+            let extent = locked.take_extent(|locked, extent| !locked.has_holder(extent))?;
+            locked.start_segment(number + u64::from(MAX_EXTENTS) + 1, extent)?;
+        }
+        if trust.sync_failed {
+            locked.rewrite_unsynced()?;
+        }
+        let is_due = locked.is_checkpoint_due();
+        drop(locked);
+        self.control().synced.store(if trust.everything { self.end() } else { 0 }, SeqCst);
+        if !trust.everything || rebuilt || switching || !copies_agree || is_due {
+            self.checkpoint(0, self.is_power || switching)?;
+        }
+        if rebuilt {
+            self.vouch_for_index(true)?;
+        }
+        self.control().failed.store(0, SeqCst);
+        self.lock()?.write_hint();
+        Ok(())
+    }
+
+    /// Builds the chains and the index again from the segments that unfinished transactions hold.
+    /// With `is_lenient`, each chain keeps as much of its start as is whole.
+    fn rebuild_index(&self, is_lenient: bool) -> Result<()> {
+        self.disk.set_size(self.index.fd, 0).doing("emptying", "index")?;
+        if self.is_power {
+            self.sync(self.index.fd, Reach::Data)?;
+        }
+        let mut locked = self.lock()?;
+        locked.add_level()?;
+        locked.views.skip_index = false;
+        locked.state.covered = Covered::default();
+        locked.chains().fill(Chain::default());
+        locked.slots().iter_mut().for_each(|slot| slot.undoing = Default::default());
+        let mut segments: Vec<(u64, u32)> =
+            (0..locked.state.extents).map(|extent| (locked.row(extent)[NUMBER], extent)).collect();
+        segments.retain(|&(number, extent)| number != 0 && locked.has_holder(extent));
+        segments.sort_unstable();
+        for (number, extent) in segments {
+            let (guard, start) = (crossbeam_epoch::pin(), number * self.segment_bytes());
+            let (mut position, end) = (start, start + locked.length_of(extent));
+            while position < end {
+                let record = match locked.read(position, &guard) {
+                    Err(_) if is_lenient => break,
+                    record => record?,
+                };
+                locked.reindex(&record, extent, is_lenient)?;
+                position += stride_of(&record);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unvouched() -> Error {
+    let cause = "the machine restarted while the store was in use at process durability, so its log may be \
+                 incomplete; open it with accept_unvouched, or run `rescind recover --accept-unvouched`";
+    Error::new(ErrorKind::Unvouched, cause).in_file(super::DIRECTORY)
+}
+
+impl Locked<'_> {
+    fn extents_in_file(&self) -> Result<u32> {
+        let size_bytes = self.engine.log.size_bytes().doing("reading", "log")?;
+        Ok((size_bytes / self.engine.segment_bytes()).min(MAX_EXTENTS.into()) as u32)
+    }
+
+    /// Reading a mapping beyond the end of its file would be a SIGBUS.
+    fn check_log_size(&mut self, is_lenient: bool) -> Result<()> {
+        for extent in self.extents_in_file()?..self.state.extents {
+            if self.row(extent)[NUMBER] != 0 && is_lenient {
+                self.allocate(extent)?;
+            } else if self.row(extent)[NUMBER] != 0 {
+                let error =
+                    Error::new(ErrorKind::Damaged, "the log is shorter than its checkpoint says");
+                return Err(error.in_file(own_path("log")).at(self.engine.file_offset(extent, 0)));
+            }
+        }
+        Ok(())
+    }
+
+    fn replay(&mut self, trust: &Trust) -> Result<u64> {
+        for chain in 0..self.chains().len() {
+            match self.replay_mark(chain, trust) {
+                Err(_) if trust.nothing => {}
+                result => result?,
+            }
+        }
+        let (mut count, mut guard) = (0, crossbeam_epoch::pin());
+        while let Some((record, extent)) = self.unpublished(&guard)? {
+            let (kind, xid, offset) = (record.kind(), record.xid(), record.offset());
+            if kind == KIND_NEXT_SEGMENT && offset >= self.extents_in_file()? {
+                if self.engine.is_inspecting || offset >= MAX_EXTENTS {
+                    break;
+                }
+                self.allocate(offset)?;
+            }
+            // Only the record that ends a segment may reach that far.
+            if !self.engine.fits(
+                record.position(),
+                if kind == KIND_NEXT_SEGMENT { 0 } else { stride_of(&record) as usize },
+            ) {
+                break;
+            }
+            self.publish(&record, extent, None)?;
+            match kind {
+                KIND_MARK => self.replay_mark(2 * slot_of(xid) + offset as usize % 2, trust)?,
+                KIND_NEXT_SEGMENT => guard.repin(),
+                KIND_COMMIT => self.release(slot_of(xid)),
+                _ => {}
+            }
+            count += 1;
+        }
+        self.engine.control().records_read.fetch_add(count, SeqCst);
+        Ok(count)
+    }
+
+    fn replay_mark(&mut self, chain: usize, trust: &Trust) -> Result<()> {
+        self.widen(chain, !trust.everything);
+        self.finish_mark(chain / 2, Family::of(chain))
+    }
+
+    /// Replay may place a key elsewhere than its first insertion did, and leave that one as a twin.
+    /// From here on the chain's marks must search every place where a twin could be.
+    fn widen(&mut self, chain: usize, after_power_cut: bool) {
+        let levels = self.state.levels;
+        let chain = &mut self.chains()[chain];
+        if chain.first != 0 {
+            chain.depth = levels;
+            chain.flags |= if after_power_cut { Chain::SCATTERED } else { 0 };
+        }
+    }
+
+    /// Tells a torn tail from damage: a record is damaged if the log is known to have gone on.
+    fn check_tail(&mut self, trust: &Trust) -> Result<()> {
+        let (engine, end) = (self.engine, self.engine.end());
+        let extent = self.extent_of(end)?;
+        if trust.reaches > end
+            || (!trust.everything && !trust.nothing && self.was_synced_beyond(end, extent)?)
+        {
+            return Err(engine.log_damage(
+                crate::Error::damaged("a record fails its checksum", 0),
+                extent,
+                end,
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether any whole record after `end` says that the log was synced past it.
+    fn was_synced_beyond(&mut self, end: u64, mut extent: u32) -> Result<bool> {
+        let (engine, extents, mut start) = (self.engine, self.extents_in_file()?, end);
+        // Payloads can look like headers, so the bytes checksummed are bounded too.
+        let mut budget_bytes = 64 * engine.segment_bytes();
+        'segments: for _ in 0..extents {
+            let words = engine.copy_out(extent, start, engine.segment_bytes())?;
+            for (at, position) in (0..words.len()).zip((start..).step_by(8)) {
+                let bytes = words[at..].as_bytes();
+                let Ok((header, _)) = Header::ref_from_prefix(bytes) else { break };
+                let is_likely =
+                    header.kind != 0 && header.flags < 4 && header.unsynced_bytes.is_multiple_of(8);
+                if !is_likely
+                    || header.previous >= position
+                    || header.size_bytes as usize > bytes.len()
+                {
+                    continue;
+                }
+                let Some(left) = budget_bytes.checked_sub(header.size_bytes.into()) else {
+                    break 'segments;
+                };
+                budget_bytes = left;
+                match Record::decode(bytes, position, engine.salt) {
+                    Ok(_) if position.saturating_sub(header.unsynced_bytes.into()) > end => {
+                        return Ok(true);
+                    }
+                    Ok(record)
+                        if record.kind() == KIND_NEXT_SEGMENT && record.offset() < extents =>
+                    {
+                        (extent, start) = (
+                            record.offset(),
+                            (engine.split(position).0 + 1) * engine.segment_bytes(),
+                        );
+                        continue 'segments;
+                    }
+                    _ => {}
+                }
+            }
+            break;
+        }
+        Ok(false)
+    }
+
+    fn reindex(&mut self, record: &Record<'_>, extent: u32, is_lenient: bool) -> Result<()> {
+        let at = slot_of(record.xid());
+        if self.slots().get(at).is_none_or(|slot| slot.xid != record.xid() || slot.phase == FREE) {
+            return Ok(());
+        }
+        if let Some(family) = family_of(record.kind()) {
+            if !is_lenient || self.chains()[2 * at + family as usize].head == record.previous() {
+                self.apply(record, extent, None)?;
+            }
+        } else if record.kind() == KIND_MARK {
+            let family = Family::of(record.offset() as usize);
+            if record.previous() <= self.chains()[2 * at + family as usize].head {
+                self.apply(record, extent, None)?;
+                self.finish_mark(at, family)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn abort_undecided(&mut self, after_power_cut: bool) -> Result<Recovery> {
+        let mut found = Recovery::default();
+        for at in 0..self.slots().len() {
+            let [host, files] = [self.chains()[2 * at], self.chains()[2 * at + 1]];
+            match self.slots()[at].phase {
+                FREE => continue,
+                PREPARED => found.prepared_transactions += 1,
+                OPEN | ABORTED if host.head | files.head != 0 => {
+                    self.slots()[at].phase = ABORTED;
+                    found.aborted_transactions += 1;
+                    found.pending_records = found
+                        .pending_records
+                        .saturating_add(host.records.saturating_add(files.records));
+                }
+                _ => self.release(at),
+            }
+            self.widen(2 * at, after_power_cut);
+            self.widen(2 * at + 1, after_power_cut);
+        }
+        self.derive()?;
+        Ok(found)
+    }
+
+    /// Marks as unwritten everything that a failed sync may have lost.
+    pub fn rewrite_unsynced(&mut self) -> Result<()> {
+        let engine = self.engine;
+        for extent in 0..self.state.extents {
+            if self.row(extent)[NUMBER] >= engine.split(self.state.keep_from).0.max(1) {
+                let start = engine.file_offset(extent, 0);
+                engine
+                    .log
+                    .rewrite(start, start + self.length_of(extent))
+                    .doing("writing", "log")?;
+            }
+        }
+        self.state.copies_agree = 0;
+        engine.index.rewrite(0, engine.index_bytes(self.state.levels)).doing("writing", "index")
+    }
+}
