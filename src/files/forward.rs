@@ -145,6 +145,9 @@ impl<'a> Batch<'_, 'a> {
     fn add(&mut self, operation: &Operation<'a>, index: usize) -> Result<()> {
         let (engine, mut staged) = (self.engine, None);
         loop {
+            if self.round.is_empty() {
+                self.sync_names()?;
+            }
             let (writer, kept, waiting) = (&mut *self.writer, &mut *self.kept, &self.waiting);
             let mut planner = Planner {
                 engine,
@@ -186,6 +189,12 @@ impl<'a> Batch<'_, 'a> {
             drop(held);
             self.finish_round()?;
         }
+    }
+
+    /// A record may reach the disk as soon as it is appended, so the names that it speaks of must
+    /// be there first.
+    fn sync_names(&mut self) -> Result<()> {
+        if self.writer.unsynced.has_names { self.writer.unsynced.sync(self.engine) } else { Ok(()) }
     }
 
     /// Changes in place may share a round: each restores what was there when the round began.
@@ -272,6 +281,9 @@ impl<'a> Batch<'_, 'a> {
             self.engine.flush(self.logged)?;
             for step in &mut round {
                 self.act(step).map_err(|error| error.in_operation(step.operation))?;
+            }
+            if round.iter().any(|step| step.then.is_some()) {
+                self.sync_names()?;
             }
             for step in round.iter().filter(|step| step.then.is_some()) {
                 self.follow(step).map_err(|error| error.in_operation(step.operation))?;
@@ -393,7 +405,7 @@ impl<'a> Batch<'_, 'a> {
         let (to, key) =
             (Place { parent_inode: then.parent_inode, path: &then.to }, keys::inode(engine, &stat));
         let next = Step::new(
-            smallvec![then.name_key, key],
+            then.name_keys.iter().copied().chain([key]).collect(),
             Inverse::Move([from, to], identity),
             Action::Move,
         );

@@ -62,6 +62,10 @@ impl<'a> Planner<'_, 'a> {
 
     fn place_staged(&mut self, mut found: Found) -> Result<(), Stop> {
         let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
+        // The new file takes after the old one as the batch's earlier operations leave it.
+        if old.is_some_and(|(_, key)| self.waiting.contains_key(&key)) {
+            return Err(Stop::Round);
+        }
         let Some(staged) =
             self.staged.take().filter(|staged| staged.built_for == (found.parent.key, found.stat))
         else {
@@ -186,9 +190,9 @@ impl<'a> Planner<'_, 'a> {
         let (parent_inode, name_key) = (found.parent.inode, found.name_key());
         let scratch =
             Inverse::Scratch(Place { parent_inode, path: &found.parent.path_of(name.as_bytes()) });
-        let then = Some(Then { parent_inode, to: found.path.clone(), name_key });
-        self.step =
-            Some(Step { then, ..Step::new(smallvec![name_key], scratch, Action::Change(change)) });
+        let keys: Keys = smallvec![name_key, keys::name(found.parent.key, name.as_bytes())];
+        let then = Some(Then { parent_inode, to: found.path.clone(), name_keys: keys.clone() });
+        self.step = Some(Step { then, ..Step::new(keys, scratch, Action::Change(change)) });
         self.touched.push(found);
     }
 
@@ -323,7 +327,7 @@ impl<'a> Planner<'_, 'a> {
             let then = Then {
                 parent_inode: held.directory.inode,
                 to: held.path,
-                name_key: from.name_key(),
+                name_keys: smallvec![from.name_key()],
             };
             self.moves(keys, Inverse::Exchange([from.place(), to.place()], [identity, other]))
                 .then = Some(then);

@@ -63,6 +63,9 @@ pub(super) fn restore(
 ) -> Result<()> {
     let mut entries = smallvec::SmallVec::<[Entry<'_>; 2]>::new();
     for place in inverse.places() {
+        if place.is_in_hold() && matches!(directories.reach(engine, place), Err(Errno::NOENT)) {
+            return check_never_made(engine, directories, inverse);
+        }
         entries.push(Entry::at(engine, directories, place)?);
     }
     match (inverse, &*entries) {
@@ -89,6 +92,27 @@ pub(super) fn restore(
         _ => {}
     }
     entries.iter().try_for_each(|entry| unsynced.add_directory(engine, entry.parent.fd))
+}
+
+/// A power cut may keep a transaction's first records and lose its hold. It had moved nothing yet.
+fn check_never_made(
+    engine: &Engine,
+    directories: &mut Directories,
+    inverse: &Inverse<'_>,
+) -> Result<()> {
+    let mut holds = |place, identity| {
+        Entry::at(engine, directories, place).map(|entry| entry.holds(engine, identity))
+    };
+    let is_as_before = match inverse {
+        Inverse::Move([from, to], added) if from.is_in_hold() => !holds(to, added)?,
+        Inverse::Move([place, _], old) | Inverse::Exchange([_, place], [_, old]) => {
+            holds(place, old)?
+        }
+        _ => false,
+    };
+    is_as_before
+        .then_some(())
+        .ok_or_else(|| foreign("another program has removed the hold from .rescind"))
 }
 
 fn move_back(

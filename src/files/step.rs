@@ -54,7 +54,7 @@ pub(super) enum Action<'a> {
 pub(super) struct Then {
     pub parent_inode: u64,
     pub to: Vec<u8>,
-    pub name_key: u64,
+    pub name_keys: Keys,
 }
 
 impl<'a> Step<'a> {

@@ -63,7 +63,8 @@ impl Batch {
         for record in
             records.ok_or_else(|| Error::new(ErrorKind::Argument, "the batch has fewer records"))?
         {
-            self.lease.settled(record, self.head.is_some());
+            let at_head = self.head.is_some() || record.position() == self.lease.chain.head;
+            self.lease.settled(record, at_head);
         }
         if let Some(head) = self.head.filter(|_| applied == self.records.len()) {
             self.lease.chain.head = head;

@@ -18,6 +18,8 @@ use super::worker::Queue;
 use crate::undo::key_index::Chain;
 use crate::{ErrorKind, Line};
 
+const SYNC_FAILED: &str = "a sync failed, so the outcome is unknown until the store is reopened";
+
 pub(crate) struct Engine {
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) root: File,
@@ -156,7 +158,11 @@ impl Engine {
         if self.is_durable(position) {
             return Ok(());
         }
-        self.check_writable()?;
+        self.check_writable().map_err(|error| match error.kind() {
+            // The record is in the log, and the next open may yet make it durable.
+            ErrorKind::ReopenNeeded => Error::new(ErrorKind::OutcomeUnknown, SYNC_FAILED),
+            _ => error,
+        })?;
         let end = self.end();
         self.sync(self.log.fd, Reach::Data).map_err(|error| error.in_file(".rescind/log"))?;
         self.control().synced.store(end, Release);
@@ -170,8 +176,7 @@ impl Engine {
         self.disk.sync(fd, reach).map_err(|errno| {
             control.failed.store(1, SeqCst);
             control.failures.fetch_add(1, SeqCst);
-            let cause = "a sync failed, so the outcome is unknown until the store is reopened";
-            Error::new(ErrorKind::OutcomeUnknown, cause).with_errno(errno)
+            Error::new(ErrorKind::OutcomeUnknown, SYNC_FAILED).with_errno(errno)
         })
     }
 }
