@@ -1,0 +1,381 @@
+//! The system calls, for a user with every privilege and a umask of 022.
+
+use std::ptr::NonNull;
+
+use rescind::store::disk::{
+    Change, Disk, Errno, Fd, FileType, Io, Lock, Open, Privileges, Reach, Stat,
+};
+
+use super::contents::SECTOR_BYTES;
+use super::{Id, Machine, ROOT, Sim, State};
+
+const UMASK: u32 = 0o022;
+
+impl Machine {
+    fn open(&mut self, id: Id) -> Fd {
+        let fd = self.descriptors.last_key_value().map_or(3, |(fd, _)| fd + 1);
+        self.descriptors.insert(fd, id);
+        fd
+    }
+
+    /// The directory in which a new name may be made.
+    fn vacancy(&self, dir: Fd, name: &[u8]) -> Io<Id> {
+        match self.find(dir, name) {
+            Ok(_) => Err(Errno::EXIST),
+            Err(Errno::NOENT) => self
+                .find(dir, b"")
+                .ok()
+                .filter(|&id| id == ROOT || self.parent(id).is_some())
+                .ok_or(Errno::NOENT),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn make_named(
+        &mut self,
+        dir: Fd,
+        name: &[u8],
+        file_type: FileType,
+        mode: u32,
+        bytes: &[u8],
+    ) -> Io<Id> {
+        let (parent, id) = (self.vacancy(dir, name)?, self.make(file_type, mode, bytes));
+        self.name(vec![(parent, name.to_vec(), Some(id))]);
+        Ok(id)
+    }
+
+    fn rename(
+        &mut self,
+        (from, old): (Fd, &[u8]),
+        (to, new): (Fd, &[u8]),
+        exchange: bool,
+    ) -> Io<()> {
+        let (source, moved) = (self.find(from, b"")?, self.find(from, old)?);
+        let (target, other) = if exchange {
+            (self.find(to, b"")?, Some(self.find(to, new)?))
+        } else {
+            (self.vacancy(to, new)?, None)
+        };
+        if self.ancestry(target).any(|id| id == moved)
+            || self.ancestry(source).any(|id| Some(id) == other)
+        {
+            return Err(Errno::INVAL);
+        }
+        self.name(vec![(source, old.to_vec(), other), (target, new.to_vec(), Some(moved))]);
+        Ok(())
+    }
+
+    fn remove(&mut self, dir: Fd, name: &[u8], is_directory: bool) -> Io<()> {
+        let inode = &self.inodes[&self.find(dir, name)?];
+        match (inode.file_type == FileType::Directory, is_directory) {
+            (true, false) => return Err(Errno::ISDIR),
+            (false, true) => return Err(Errno::NOTDIR),
+            _ if !inode.entries.is_empty() => return Err(Errno::NOTEMPTY),
+            _ => self.name(vec![(self.find(dir, b"")?, name.to_vec(), None)]),
+        }
+        Ok(())
+    }
+
+    fn set_attribute(&mut self, id: Id, change: Change<'_>) -> Io<()> {
+        let inode = self.inode(id);
+        let (file_type, attributes) = (inode.file_type, inode.change());
+        match change {
+            Change::Mode(_) if file_type == FileType::Symlink => return Err(Errno::OPNOTSUPP),
+            Change::SetXattr(..) if file_type == FileType::Symlink => return Err(Errno::PERM),
+            Change::Mode(mode) => attributes.mode = mode & 0o7777,
+            Change::Owner(uid, gid) => {
+                attributes.uid = if uid == u32::MAX { attributes.uid } else { uid };
+                attributes.gid = if gid == u32::MAX { attributes.gid } else { gid };
+                if file_type == FileType::Regular {
+                    attributes.mode &= if attributes.mode & 0o010 == 0 { !0o4000 } else { !0o6000 };
+                }
+            }
+            Change::Modified(time) => attributes.modified = time,
+            Change::SetXattr(key, value) => {
+                drop(attributes.xattrs.insert(key.to_vec(), value.to_vec()))
+            }
+            Change::RemoveXattr(key) => drop(attributes.xattrs.remove(key).ok_or(Errno::NODATA)?),
+            _ => unreachable!(),
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// A file whose bytes are about to change.
+    fn touch(&mut self, fd: Fd) -> Io<&mut super::contents::Contents> {
+        let (id, now) = (self.machine.find(fd, b"")?, (self.machine.now, 0));
+        if self.machine.inode(id).attributes().modified != now {
+            self.machine.inode(id).change().modified = now;
+        }
+        Ok(self.contents(id))
+    }
+}
+
+impl Disk for Sim {
+    fn open_root(&self, _: &[u8]) -> Io<(Fd, Vec<u8>)> {
+        Ok((self.look()?.machine.open(ROOT), b"/root".to_vec()))
+    }
+
+    fn open(&self, dir: Fd, name: &[u8], how: Open) -> Io<Fd> {
+        let machine = &mut self.look()?.machine;
+        let id = match (machine.find(dir, name), how) {
+            (Err(Errno::NOENT), Open::Create) => {
+                machine.make_named(dir, name, FileType::Regular, 0o600, b"")?
+            }
+            (found, _) => found?,
+        };
+        let id = match (machine.inodes[&id].file_type, how) {
+            (FileType::Directory, Open::Unnamed(mode)) => {
+                machine.make(FileType::Regular, mode & !UMASK, b"")
+            }
+            (FileType::Directory, Open::Lookup | Open::Read) => id,
+            (FileType::Directory, _) => return Err(Errno::ISDIR),
+            (_, Open::Lookup | Open::Unnamed(_)) => return Err(Errno::NOTDIR),
+            (FileType::Symlink, _) => return Err(Errno::LOOP),
+            _ => id,
+        };
+        Ok(machine.open(id))
+    }
+
+    fn close(&self, fd: Fd) {
+        let machine = &mut self.state().machine;
+        machine.descriptors.remove(&fd).expect("a descriptor was closed twice");
+        machine.locks.retain(|lock| lock.0 != fd);
+    }
+
+    fn read(&self, fd: Fd, offset: u64, into: &mut [u8]) -> Io<usize> {
+        let machine = &mut self.look()?.machine;
+        let bytes = machine
+            .inode(machine.find(fd, b"")?)
+            .contents
+            .bytes()
+            .get(offset as usize..)
+            .unwrap_or_default();
+        let count = bytes.len().min(into.len());
+        into[..count].copy_from_slice(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn write(&self, fd: Fd, offset: u64, bytes: &[u8]) -> Io<()> {
+        let (mut state, outcome) = self.alter("write", false);
+        let id = state.machine.find(fd, b"")?;
+        let room = state.machine.inode(id).contents.bytes().len().next_multiple_of(4096);
+        if state.plan.is_full && !self.is_reliable && offset as usize + bytes.len() > room {
+            return Err(Errno::NOSPC);
+        }
+        let count = if outcome.is_ok() { bytes.len() } else { state.rng.usize(..=bytes.len()) };
+        if count != 0 {
+            state.touch(fd)?.write(offset as usize, &bytes[..count]);
+        }
+        outcome
+    }
+
+    fn set_size(&self, fd: Fd, size_bytes: u64) -> Io<()> {
+        let (mut state, outcome) = self.alter("set_size", false);
+        outcome?;
+        state.touch(fd).map(|contents| contents.resize(size_bytes as usize))
+    }
+
+    fn allocate(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()> {
+        let end = offset + size_bytes;
+        let grows = self.reliable().stat(fd, b"")?.size_bytes < end;
+        let (mut state, outcome) = self.alter("allocate", grows);
+        if outcome.map(|()| grows)? {
+            state.touch(fd)?.resize(end as usize);
+        }
+        Ok(())
+    }
+
+    fn punch(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()> {
+        let (mut state, outcome) = self.alter("punch", false);
+        let contents = outcome.and_then(|()| state.touch(fd))?;
+        let count = contents.bytes().len().saturating_sub(offset as usize).min(size_bytes as usize);
+        contents.write(offset as usize, &vec![0; count]);
+        Ok(())
+    }
+
+    /// A sector of zeros counts as a hole.
+    fn next_data(&self, fd: Fd, offset: u64) -> Io<Option<(u64, u64)>> {
+        let machine = &mut self.look()?.machine;
+        let bytes = machine.inode(machine.find(fd, b"")?).contents.bytes();
+        let mut sectors = bytes
+            .chunks(SECTOR_BYTES)
+            .zip((0..).step_by(SECTOR_BYTES))
+            .skip(offset as usize / SECTOR_BYTES);
+        let is_hole = |sector: &[u8]| sector.iter().all(|&byte| byte == 0);
+        let start =
+            sectors.find(|(sector, _)| !is_hole(sector)).map(|(_, start)| offset.max(start));
+        let end =
+            sectors.find(|(sector, _)| is_hole(sector)).map_or(bytes.len() as u64, |(_, end)| end);
+        Ok(start.filter(|&start| start < end).map(|start| (start, end)))
+    }
+
+    fn sync(&self, fd: Fd, reach: Reach) -> Io<()> {
+        let (mut state, outcome) = self.alter("sync", false);
+        let (id, state) = (state.machine.find(fd, b"")?, &mut *state);
+        if !self.is_reliable
+            && state.plan.ignored.is_some_and(|kind| kind == state.kind_of_sync(id, reach))
+        {
+            return outcome;
+        }
+        let only = (reach != Reach::FileSystem).then_some(id);
+        for id in only.map_or_else(|| state.machine.inodes.keys().copied().collect(), |id| vec![id])
+        {
+            // The host is not told of a failure in its own file by someone else's sync.
+            if outcome.is_ok()
+                || !state.machine.inodes[&ROOT]
+                    .entries
+                    .get(&b"pages"[..])
+                    .is_some_and(|&pages| pages == id)
+            {
+                state.machine.inode(id).contents.sync(|| outcome.is_ok() || state.rng.bool());
+            }
+            if outcome.is_ok() && reach != Reach::Data {
+                state.machine.sync_attributes(id);
+            }
+        }
+        if outcome.is_ok() && reach != Reach::Data {
+            state.machine.sync_names(only);
+        }
+        outcome
+    }
+
+    fn map(&self, fd: Fd, offset: u64, size_bytes: usize) -> Io<NonNull<u8>> {
+        let mut state = self.look()?;
+        let id = state.machine.find(fd, b"")?;
+        if !state.mapped.contains(&id) {
+            state.mapped.push(id);
+        }
+        Ok(state.contents(id).map(offset as usize, size_bytes))
+    }
+
+    unsafe fn unmap(&self, _: NonNull<u8>, _: usize) {}
+
+    fn lock(&self, fd: Fd, byte: u64, how: Lock) -> Io<bool> {
+        let locks = &mut self.look()?.machine.locks;
+        let is_free = !locks.iter().any(|lock| lock.0 != fd && lock.1 == byte);
+        assert!(is_free || how != Lock::Wait, "the only thread waits for a lock");
+        locks.retain(|&lock| lock != (fd, byte));
+        locks.extend((is_free && how != Lock::Release).then_some((fd, byte)));
+        Ok(is_free)
+    }
+
+    fn is_locked(&self, fd: Fd, first_byte: u64, count: u64) -> Io<bool> {
+        Ok(self
+            .look()?
+            .machine
+            .locks
+            .iter()
+            .any(|lock| lock.0 != fd && (first_byte..first_byte + count).contains(&lock.1)))
+    }
+
+    fn stat(&self, dir: Fd, name: &[u8]) -> Io<Stat> {
+        let machine = &mut self.look()?.machine;
+        let id = machine.find(dir, name)?;
+        let inode = machine.inode(id);
+        let (size_bytes, &super::Attributes { mode, uid, gid, modified, .. }) =
+            (inode.contents.bytes().len() as u64, inode.attributes());
+        // The clock is too coarse to tell apart two files that had one number.
+        let (file_type, inode, born) = (inode.file_type, inode.number, 1 + id / 64);
+        Ok(Stat {
+            file_type,
+            mode,
+            uid,
+            gid,
+            size_bytes,
+            modified,
+            inode,
+            born,
+            device: 1,
+            mount: 1,
+        })
+    }
+
+    fn generation(&self, dir: Fd, name: &[u8]) -> u64 {
+        self.state().machine.find(dir, name).unwrap_or(0)
+    }
+
+    fn list(&self, dir: Fd, name: &[u8], visit: &mut dyn FnMut(&[u8]) -> bool) -> Io<()> {
+        let mut state = self.look()?;
+        let id = state.machine.find(dir, name)?;
+        let inode = state.machine.inode(id);
+        let entries = (inode.file_type == FileType::Directory)
+            .then(|| inode.entries.clone())
+            .ok_or(Errno::NOTDIR)?;
+        drop(state);
+        entries.keys().all(|name| visit(name));
+        Ok(())
+    }
+
+    fn read_link(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>> {
+        let machine = &mut self.look()?.machine;
+        let inode = machine.inode(machine.find(dir, name)?);
+        (inode.file_type == FileType::Symlink)
+            .then(|| inode.contents.bytes().to_vec())
+            .ok_or(Errno::INVAL)
+    }
+
+    fn xattr(&self, dir: Fd, name: &[u8], attribute: Option<&[u8]>) -> Io<Vec<u8>> {
+        let machine = &self.look()?.machine;
+        let xattrs = &machine.inodes[&machine.find(dir, name)?].attributes().xattrs;
+        match attribute {
+            Some(key) => xattrs.get(key).cloned().ok_or(Errno::NODATA),
+            None => Ok(xattrs.keys().flat_map(|key| key.iter().copied().chain([0])).collect()),
+        }
+    }
+
+    fn check_writable(&self, dir: Fd, name: &[u8]) -> Io<()> {
+        self.look()?.machine.find(dir, name).map(drop)
+    }
+
+    fn change(&self, dir: Fd, name: &[u8], change: Change<'_>) -> Io<()> {
+        let needs_space = matches!(change, Change::MakeDirectory(_) | Change::Symlink(_));
+        let (mut state, outcome) = self.alter("change", needs_space);
+        let machine = outcome.map(|()| &mut state.machine)?;
+        match change {
+            Change::MakeDirectory(mode) => machine
+                .make_named(dir, name, FileType::Directory, mode & 0o1777 & !UMASK, b"")
+                .map(drop),
+            Change::Symlink(target) => {
+                machine.make_named(dir, name, FileType::Symlink, 0o777, target).map(drop)
+            }
+            Change::LinkTo(from, old) => {
+                let (id, parent) = (machine.find(from, old)?, machine.vacancy(dir, name)?);
+                let is_linkable = machine.inodes[&id].file_type != FileType::Directory;
+                is_linkable
+                    .then(|| machine.name(vec![(parent, name.to_vec(), Some(id))]))
+                    .ok_or(Errno::PERM)
+            }
+            Change::MoveFrom(from, old) => machine.rename((from, old), (dir, name), false),
+            Change::ExchangeWith(from, old) => machine.rename((from, old), (dir, name), true),
+            Change::Unlink => machine.remove(dir, name, false),
+            Change::RemoveDirectory => machine.remove(dir, name, true),
+            _ => machine.set_attribute(machine.find(dir, name)?, change),
+        }
+    }
+
+    fn is_overlay(&self, _: Fd) -> Io<bool> {
+        self.look().map(|_| false)
+    }
+
+    fn user(&self) -> u32 {
+        0
+    }
+
+    fn privileges(&self) -> Io<Privileges> {
+        self.look().map(|_| Privileges {
+            groups: vec![0],
+            over_all_files: true,
+            over_file_capabilities: true,
+        })
+    }
+
+    fn boot(&self) -> Io<u64> {
+        Ok(self.look()?.machine.boot + 1)
+    }
+
+    fn random(&self) -> Io<u64> {
+        Ok(self.look()?.rng.u64(..))
+    }
+}

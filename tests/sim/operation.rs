@@ -1,0 +1,169 @@
+//! Random file operations, over so few names that they often meet.
+
+use std::path::Path;
+
+use fastrand::Rng;
+use rescind::files::Operation;
+use rescind::store::{Result, Transaction};
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Create(String, Vec<u8>, u32),
+    Replace(String, Vec<u8>),
+    Write(String, u64, Vec<u8>),
+    Truncate(String, u64),
+    Chmod(String, u32),
+    Chown(String, u32, u32),
+    Rename(String, String),
+    Unlink(String),
+    Mkdir(String, u32),
+    Rmdir(String),
+    Symlink(String, String),
+    Link(String, String),
+    SetXattr(String, &'static str, Vec<u8>),
+    RemoveXattr(String, &'static str),
+}
+
+/// Draws paths, mostly of the sort that an operation needs.
+struct Paths<'a> {
+    rng: Rng,
+    /// Each existing path, and whether it is a directory.
+    listing: &'a [(String, bool)],
+}
+
+impl Paths<'_> {
+    fn under(&mut self, is_directory: Option<bool>) -> String {
+        let name = char::from(self.rng.u8(b'a'..=b'd'));
+        let parents = self
+            .listing
+            .iter()
+            .filter(|(path, is)| path.len() < 5 && is_directory.is_none_or(|wanted| *is == wanted));
+        let parents: Vec<_> = parents.collect();
+        parents
+            .get(self.rng.usize(..=parents.len()))
+            .map_or(name.into(), |(parent, _)| format!("{parent}/{name}"))
+    }
+
+    fn new_name(&mut self) -> String {
+        let is_directory = (self.rng.u8(..16) != 0).then_some(true);
+        self.under(is_directory)
+    }
+
+    fn existing(&mut self, is_directory: Option<bool>) -> String {
+        let is_directory = is_directory.filter(|_| self.rng.u8(..16) != 0);
+        let fitting: Vec<_> = self
+            .listing
+            .iter()
+            .filter(|(_, is)| is_directory.is_none_or(|wanted| *is == wanted))
+            .collect();
+        match self.rng.choice(fitting).filter(|_| self.rng.u8(..16) != 0) {
+            Some((path, _)) => path.clone(),
+            None => self.new_name(),
+        }
+    }
+}
+
+impl Op {
+    /// `targets` are what a symbolic link may say, and offsets stay below `most_bytes`.
+    pub fn random(
+        rng: &mut Rng,
+        listing: &[(String, bool)],
+        targets: &[&str],
+        most_bytes: u64,
+    ) -> Self {
+        let mut paths = Paths { rng: rng.fork(), listing };
+        let length = if rng.u8(..6) == 0 { rng.u64(1..most_bytes) } else { rng.u64(1..24) };
+        let data = vec![rng.u8(1..); length as usize];
+        let offset = if rng.bool() { rng.u64(..most_bytes) } else { rng.u64(..16) };
+        let mode = rng.choice([0o644, 0o600, 0o755, 0o700, 0o4755, 0o555, 0o444, 0o750]).unwrap();
+        let attribute = rng.choice(["user.one", "user.two"]).unwrap();
+        match rng.u8(..22) {
+            0..3 => Self::Create(paths.new_name(), data, mode),
+            3 => Self::Replace(paths.existing(Some(false)), data),
+            4..7 => Self::Write(paths.existing(Some(false)), offset, data),
+            7 => Self::Truncate(paths.existing(Some(false)), offset),
+            8..10 => Self::Chmod(paths.existing(None), mode),
+            10 => Self::Chown(paths.existing(None), 1000 + rng.u32(..2), 1000 + rng.u32(..2)),
+            11..14 => Self::Rename(paths.existing(None), paths.new_name()),
+            14 => Self::Unlink(paths.existing(Some(false))),
+            15 => Self::Mkdir(paths.new_name(), rng.choice([0o755, 0o700, 0o777]).unwrap()),
+            16 => Self::Rmdir(paths.existing(Some(true))),
+            17 => Self::Symlink(rng.choice(targets).unwrap().to_string(), paths.new_name()),
+            18 => Self::Link(paths.existing(Some(false)), paths.new_name()),
+            19..21 => {
+                Self::SetXattr(paths.existing(None), attribute, data[..data.len().min(20)].to_vec())
+            }
+            _ => Self::RemoveXattr(paths.existing(None), attribute),
+        }
+    }
+
+    /// Guesses what the operation does to the listing, so that a batch can build on it.
+    pub fn foresee(&self, listing: &mut Vec<(String, bool)>) {
+        match self {
+            Self::Create(path, ..) | Self::Link(_, path) => listing.push((path.clone(), false)),
+            Self::Mkdir(path, _) => listing.push((path.clone(), true)),
+            Self::Unlink(gone) | Self::Rmdir(gone) => listing.retain(|(path, _)| path != gone),
+            Self::Rename(old, new) => {
+                for (path, _) in listing.iter_mut().filter(|(path, _)| path.starts_with(old)) {
+                    path.replace_range(..old.len(), new);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn borrowed(&self) -> Operation<'_> {
+        let at = Path::new;
+        match self {
+            Self::Create(path, data, mode) => {
+                Operation::Create { path: at(path), data, mode: *mode }
+            }
+            Self::Replace(path, data) => Operation::Replace { path: at(path), data },
+            Self::Write(path, offset, data) => {
+                Operation::Write { path: at(path), offset: *offset, data }
+            }
+            Self::Truncate(path, size) => Operation::Truncate { path: at(path), size_bytes: *size },
+            Self::Chmod(path, mode) => Operation::Chmod { path: at(path), mode: *mode },
+            Self::Chown(path, uid, gid) => {
+                Operation::Chown { path: at(path), uid: Some(*uid), gid: Some(*gid) }
+            }
+            Self::Rename(old, new) => Operation::Rename { old: at(old), new: at(new) },
+            Self::Unlink(path) => Operation::Unlink { path: at(path) },
+            Self::Mkdir(path, mode) => Operation::Mkdir { path: at(path), mode: *mode },
+            Self::Rmdir(path) => Operation::Rmdir { path: at(path) },
+            Self::Symlink(target, path) => {
+                Operation::Symlink { target: at(target), path: at(path) }
+            }
+            Self::Link(existing, path) => {
+                Operation::Link { existing: at(existing), path: at(path) }
+            }
+            Self::SetXattr(path, name, value) => {
+                Operation::Setxattr { path: at(path), name: name.as_bytes(), value }
+            }
+            Self::RemoveXattr(path, name) => {
+                Operation::Removexattr { path: at(path), name: name.as_bytes() }
+            }
+        }
+    }
+}
+
+pub fn perform(transaction: &mut Transaction, ops: &[Op]) -> Result<()> {
+    transaction.apply(&ops.iter().map(Op::borrowed).collect::<Vec<_>>())
+}
+
+/// For a trace: data shows as its length.
+pub fn brief(ops: &[Op]) -> String {
+    let describe = |op: &Op| match op {
+        Op::Create(path, data, mode) => {
+            format!("Create({path:?}, {} bytes, {mode:#o})", data.len())
+        }
+        Op::Replace(path, data) => format!("Replace({path:?}, {} bytes)", data.len()),
+        Op::Write(path, offset, data) => format!("Write({path:?}, {offset}, {} bytes)", data.len()),
+        Op::SetXattr(path, name, value) => {
+            format!("SetXattr({path:?}, {name}, {} bytes)", value.len())
+        }
+        Op::Chmod(path, mode) => format!("Chmod({path:?}, {mode:#o})"),
+        _ => format!("{op:?}"),
+    };
+    ops.iter().map(describe).collect::<Vec<_>>().join(", ")
+}

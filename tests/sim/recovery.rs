@@ -1,0 +1,169 @@
+//! The judge: recovers a crashed machine, and compares all that it holds with the model.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use rescind::store::{Durability, Geometry, Options, Scope, Store};
+
+use crate::disk::{Crash, ROOT, Sim};
+use crate::host::{Host, PAGES};
+use crate::model::{Model, Root};
+
+/// What the store did wrong.
+pub type Objection = Box<dyn std::error::Error>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setting {
+    pub durability: Durability,
+    pub geometry: Geometry,
+}
+
+impl Setting {
+    pub fn is_power(&self) -> bool {
+        self.durability == Durability::Power
+    }
+
+    /// The crashes that this durability promises to survive.
+    pub fn crashes(&self) -> &'static [Crash] {
+        if self.is_power() {
+            &[Crash::Kill, Crash::PowerCut, Crash::PowerCut]
+        } else {
+            &[Crash::Kill]
+        }
+    }
+
+    pub fn options(&self, sim: &Sim) -> Options {
+        Options::default()
+            .durability(self.durability)
+            .geometry(self.geometry)
+            .worker(false)
+            .disk(Arc::new(sim.clone()))
+    }
+
+    pub fn open(&self, sim: &Sim) -> rescind::store::Result<Store> {
+        rescind::open("/root", self.options(sim))
+    }
+}
+
+pub struct Judge {
+    pub setting: Setting,
+    pub rng: Rng,
+    pub crashes: u64,
+}
+
+impl Judge {
+    /// Judges the crashes that `sim` has taken. Each must come out as one of the `allowed` models.
+    pub fn judge_crashes(
+        &mut self,
+        sim: &Sim,
+        allowed: &[Model],
+        depth: u32,
+    ) -> Result<(), Objection> {
+        let images = std::mem::take(&mut sim.state().images);
+        for image in images {
+            self.crashes += 1;
+            let verdict = self.judge(&image.sim, allowed, depth);
+            verdict.map_err(|objection| {
+                format!("{:?} before {:?}: {objection}", image.crash, image.before)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Says which model the machine matches. Now and then its recovery is crashed too.
+    pub fn judge(&mut self, sim: &Sim, allowed: &[Model], depth: u32) -> Result<usize, Objection> {
+        let crashes_again = depth < 3 && self.rng.u32(..150) == 0;
+        sim.state().is_tracking = crashes_again;
+        sim.state().plan.crashes = if crashes_again { self.setting.crashes() } else { &[] };
+        let (host, store) = (Host::open(sim, self.setting.is_power()), self.setting.open(sim)?);
+        let mut gids = store.prepared()?;
+        gids.sort();
+        let mut candidates: Vec<_> = allowed
+            .iter()
+            .cloned()
+            .enumerate()
+            .filter(|(_, model)| model.prepared.keys().eq(&gids))
+            .collect();
+        if candidates.is_empty() {
+            return Err(format!("the wrong transactions are prepared: {gids:?}").into());
+        }
+        self.judge_crashes(sim, allowed, depth + 1)?;
+        for gid in gids {
+            let (commit, mut during) = (self.rng.bool(), Vec::new());
+            if commit {
+                store.commit_prepared(&gid)?
+            } else {
+                store.rollback_prepared(&gid, false)?
+            }
+            for (_, model) in &mut candidates {
+                during.extend(crashes_again.then(|| model.clone()));
+                let changes = model.prepared.remove(&gid).unwrap();
+                model.committed.apply(if commit { &changes } else { &[] });
+                during.extend(crashes_again.then(|| model.clone()));
+            }
+            self.judge_crashes(sim, &during, depth + 1)?;
+        }
+        let (numbers, models): (Vec<usize>, Vec<Model>) = candidates.into_iter().unzip();
+        let matched = self.compare(sim, &host, &store, &models)?;
+        store.verify()?;
+        store.close()?;
+        self.judge_crashes(sim, &models[matched..=matched], depth + 1)?;
+        Ok(numbers[matched])
+    }
+
+    /// Reads a few keys as soon as they are settled, and then everything after a drain.
+    fn compare(
+        &mut self,
+        sim: &Sim,
+        host: &Host,
+        store: &Store,
+        models: &[Model],
+    ) -> Result<usize, Objection> {
+        let (mut pages, mut files) = (Vec::new(), Vec::new());
+        for _ in 0..if self.rng.u8(..4) == 0 { PAGES } else { 0 } {
+            let key = self.rng.u64(..PAGES as u64);
+            host.settle(store, Scope::Key(key), &mut self.rng)?;
+            pages.push((key as usize, host.read(key)));
+        }
+        if self.rng.u8(..4) == 0 {
+            let mut paths: Vec<String> = models[0]
+                .committed
+                .paths
+                .keys()
+                .cloned()
+                .chain(Root::read(sim).paths.into_keys())
+                .collect();
+            self.rng.shuffle(&mut paths);
+            for path in paths.into_iter().take(4) {
+                store.settle(&path)?;
+                files.push((path, Root::read(sim)));
+            }
+        }
+        host.settle(store, Scope::Any, &mut self.rng)?;
+        store.drain()?;
+        let found = Root::read(sim);
+        let Some(matched) =
+            models.iter().position(|model| model.committed.differs(&found).is_none())
+        else {
+            let differences: Vec<_> =
+                models.iter().filter_map(|model| model.committed.differs(&found)).collect();
+            return Err(differences.join("; or ").into());
+        };
+        if let Some((key, _)) = pages.iter().find(|(key, page)| found.pages[*key] != *page) {
+            return Err(format!("page {key} was wrong when it was settled").into());
+        }
+        if let Some(difference) = files.iter().find_map(|(path, then)| found.differs_at(then, path))
+        {
+            return Err(format!("when it was settled, {difference}").into());
+        }
+        let (unfinished, machine) = (store.unfinished()?, &sim.state().machine);
+        let home = &machine.inodes[&machine.inodes[&ROOT].entries[&b".rescind"[..]]].entries;
+        if !unfinished.is_empty() || home.len() != OWN_FILES {
+            let names: Vec<_> = home.keys().map(|name| name.escape_ascii().to_string()).collect();
+            return Err(format!("a drain left {unfinished:?} and {names:?}").into());
+        }
+        Ok(matched)
+    }
+}
+
+const OWN_FILES: usize = 7;

@@ -1,0 +1,262 @@
+//! The steps that a run is made of.
+
+use std::task::{Context, Poll, Waker};
+
+use rescind::ErrorKind;
+use rescind::store::{Result, Scope, Store, Task};
+use rescind::undo::NewRecord;
+
+use crate::host::{KIND_PAGES, PAGE_BYTES, PAGES};
+use crate::model::{Change, Root};
+use crate::operation::{self, Op};
+use crate::recovery::Objection;
+use crate::world::{Open, Work, World};
+
+type Step = Result<(), Objection>;
+
+fn finish<T>(store: &Store, task: Task<T>) -> Result<T> {
+    store.step(0)?;
+    match std::pin::pin!(task).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => panic!("a step left a task unfinished"),
+    }
+}
+
+fn allowing(kind: ErrorKind, result: Result<()>) -> Step {
+    Ok(result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })?)
+}
+
+fn has_page(changes: &[Change], keys: &[u64]) -> bool {
+    changes.iter().any(|change| matches!(change, Change::Page(key, _) if keys.contains(key)))
+}
+
+impl World {
+    pub fn step(&mut self) -> Step {
+        let handle = self.rng.usize(..self.stores.len());
+        if self.open.is_empty() || (self.open.len() < 3 && self.rng.u8(..12) == 0) {
+            match self.stores[handle].begin() {
+                Ok(transaction) => self.open.push(Open {
+                    transaction,
+                    handle,
+                    changes: vec![],
+                    savepoints: vec![],
+                }),
+                Err(error) if error.kind() == ErrorKind::Full => {
+                    return self.decide(handle).and_then(|()| self.drain(handle));
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let (at, roll) = (self.rng.usize(..self.open.len()), self.rng.u8(..100));
+        self.trace(format_args!("transaction {:#x}, roll {roll}", self.open[at].transaction.xid()));
+        match roll {
+            0..55 => match self.script.work {
+                Work::Pages => self.change_pages(at),
+                Work::Both if self.rng.bool() => self.change_pages(at),
+                _ => self.change_files(at),
+            },
+            55..61 => {
+                let open = &mut self.open[at];
+                open.savepoints.push((open.transaction.savepoint()?, open.changes.len()));
+                Ok(())
+            }
+            61..67 => self.roll_back_to(at),
+            67..77 => self.commit(at),
+            77..85 => allowing(
+                ErrorKind::UndoPending,
+                self.open.swap_remove(at).transaction.rollback(roll == 77),
+            ),
+            85..89 => self.prepare(at),
+            89..93 => self.decide(handle),
+            93..99 => self.drain_a_little(handle),
+            _ => self.drain(handle),
+        }
+    }
+
+    /// Logs a few changes, and makes them after one flush.
+    fn change_pages(&mut self, at: usize) -> Step {
+        let mut keys: Vec<u64> =
+            (0..self.rng.choice([6, PAGES as u64, PAGES as u64]).unwrap()).collect();
+        self.rng.shuffle(&mut keys);
+        let (handle, mut position, mut changed) = (self.open[at].handle, 0, Vec::new());
+        for _ in 0..self.rng.usize(1..6) {
+            let keys = keys.split_off(keys.len().saturating_sub(if self.rng.u8(..6) == 0 {
+                self.rng.usize(2..4)
+            } else {
+                1
+            }));
+            if let Some((end, range)) =
+                if keys.is_empty() { None } else { self.log_pages(at, &keys)? }
+            {
+                position = position.max(end);
+                changed.extend(keys.into_iter().map(|key| (key, range.clone())));
+            }
+        }
+        // A change may never leave the host's buffers, and then nothing flushes its record.
+        if self.rng.u8(..5) != 0 {
+            self.stores[handle].flush(position)?;
+            for (key, range) in changed {
+                self.host.write(key, range.start as u32, &vec![self.rng.u8(..); range.len()]);
+                self.open[at].changes.push(Change::Page(key, self.host.read(key)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the position to flush and the bytes that may be changed, unless there is a conflict.
+    fn log_pages(
+        &mut self,
+        at: usize,
+        keys: &[u64],
+    ) -> Result<Option<(u64, std::ops::Range<usize>)>, Objection> {
+        for &key in keys {
+            self.host.settle(&self.stores[self.open[at].handle], Scope::Key(key), &mut self.rng)?;
+        }
+        let before: Vec<u8> = keys.iter().flat_map(|&key| self.host.read(key)).collect();
+        let part = self.rng.choice([0..PAGE_BYTES, 0..4, 2..6, 4..5]).unwrap();
+        let (record, range) = match (keys, self.rng.u8(..4)) {
+            ([key], 0 | 1) => {
+                (NewRecord::page_image(key, part.start as u32, &before[part.clone()]), part)
+            }
+            ([_], 2) => (NewRecord::host(KIND_PAGES, keys, &before).value(), 0..PAGE_BYTES),
+            _ => (NewRecord::host(KIND_PAGES, keys, &before), 0..PAGE_BYTES),
+        };
+        let others = self
+            .open
+            .iter()
+            .enumerate()
+            .filter(|(other, _)| *other != at)
+            .map(|(_, open)| &open.changes);
+        let is_owned =
+            others.chain(self.model.prepared.values()).any(|changes| has_page(changes, keys));
+        let appended = self.open[at].transaction.append(record);
+        self.trace(format_args!(
+            "  log {keys:?} {range:?}: {:?}",
+            appended.as_ref().map_err(|error| error.kind())
+        ));
+        let has_failed = self.sim.state().failures != 0;
+        let end = match appended {
+            Ok(_) if is_owned => return Err(format!("two transactions own one of {keys:?}").into()),
+            // A failed append may have taken its keys.
+            Err(error) if error.kind() == ErrorKind::Conflict && (is_owned || has_failed) => {
+                return Ok(None);
+            }
+            appended => appended?,
+        };
+        for &key in keys {
+            let own = |change: &Change| {
+                if let Change::Page(own, page) = *change {
+                    (own == key).then_some(page)
+                } else {
+                    None
+                }
+            };
+            let expected = self.open[at]
+                .changes
+                .iter()
+                .rev()
+                .find_map(own)
+                .unwrap_or(self.model.committed.pages[key as usize]);
+            if self.host.read(key) != expected {
+                return Err(format!("page {key} is wrong after it was settled").into());
+            }
+            self.open[at].changes.push(Change::Page(key, expected));
+        }
+        Ok(Some((end, range)))
+    }
+
+    fn change_files(&mut self, at: usize) -> Step {
+        let (count, now) =
+            (self.rng.choice([1, 1, 1, 2, 3, 5]).unwrap(), self.sim.state().machine.now);
+        let (mut listing, mut ops) = (Root::read(&self.sim).listing(), Vec::new());
+        for _ in 0..count {
+            ops.push(Op::random(&mut self.rng, &listing, &["nowhere/x"], 1500));
+            ops[ops.len() - 1].foresee(&mut listing);
+        }
+        self.trace(format_args!("  {}", operation::brief(&ops)));
+        let failures = self.sim.state().failures;
+        match operation::perform(&mut self.open[at].transaction, &ops) {
+            Ok(()) => self.open[at].changes.extend(ops.into_iter().map(|op| Change::File(op, now))),
+            Err(error)
+                if self.sim.state().failures != failures
+                    || error.kind() == ErrorKind::ReopenNeeded =>
+            {
+                // If undoing the failed operation failed too, the transaction can only roll back.
+                if self.open[at].transaction.savepoint().is_err() {
+                    self.open.swap_remove(at);
+                }
+                return Err(error.into());
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Conflict) => {
+                self.trace(format_args!("  {error}"))
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    fn roll_back_to(&mut self, at: usize) -> Step {
+        if self.open[at].savepoints.is_empty() {
+            return Ok(());
+        }
+        // After an error it is dropped, and so rolled back.
+        let mut open = self.open.swap_remove(at);
+        open.savepoints.truncate(self.rng.usize(1..=open.savepoints.len()));
+        let &(savepoint, kept) = open.savepoints.last().unwrap();
+        allowing(ErrorKind::UndoPending, open.transaction.rollback_to(savepoint))?;
+        while let Some(batch) = open.transaction.pull(self.rng.usize(1..6))? {
+            self.host.apply(batch, &mut self.rng)?;
+        }
+        open.changes.truncate(kept);
+        self.open.push(open);
+        Ok(())
+    }
+
+    fn commit(&mut self, at: usize) -> Step {
+        let Open { transaction, handle, changes, .. } = self.open.swap_remove(at);
+        self.host.sync();
+        self.deciding.insert(self.model.clone()).committed.apply(&changes);
+        Ok(if self.rng.u8(..4) == 0 {
+            finish(&self.stores[handle], transaction.commit_async())
+        } else {
+            transaction.commit()
+        }?)
+    }
+
+    fn prepare(&mut self, at: usize) -> Step {
+        let gid = vec![self.rng.u8(b'a'..b'e')];
+        let mut open = self.open.swap_remove(at);
+        self.host.sync();
+        if self.model.prepared.contains_key(&gid) {
+            let refusal = open.transaction.prepare(&gid).err().ok_or("a GID was used twice")?;
+            self.open.push(open);
+            return allowing(ErrorKind::DuplicateGid, Err(refusal));
+        }
+        self.deciding.insert(self.model.clone()).prepared.insert(gid.clone(), open.changes);
+        Ok(open.transaction.prepare(&gid)?)
+    }
+
+    fn decide(&mut self, handle: usize) -> Step {
+        let Some(gid) = self.rng.choice(self.model.prepared.keys()).cloned() else { return Ok(()) };
+        let after = self.deciding.insert(self.model.clone());
+        let changes = after.prepared.remove(&gid).unwrap();
+        if self.rng.bool() {
+            after.committed.apply(&changes);
+            return Ok(self.stores[handle].commit_prepared(&gid)?);
+        }
+        Ok(self.stores[handle].rollback_prepared(&gid, false)?)
+    }
+
+    fn drain_a_little(&mut self, handle: usize) -> Step {
+        self.stores[handle].step(self.rng.usize(1..4))?;
+        if let Some(batch) = self.stores[handle].pull(Scope::Any, self.rng.usize(1..4))? {
+            self.host.apply(batch, &mut self.rng)?;
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, handle: usize) -> Step {
+        self.host.settle(&self.stores[handle], Scope::Any, &mut self.rng)?;
+        Ok(self.stores[handle].drain()?)
+    }
+}

@@ -1,0 +1,240 @@
+//! A run: random work by several handles, with each step's crashes judged as soon as it ends.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use rescind::ErrorKind;
+use rescind::store::{Durability, Geometry, Savepoint, Store, Transaction};
+
+use crate::disk::{Crash, Plan, Sim, Synced};
+use crate::host::Host;
+use crate::model::{Change, Model, Root};
+use crate::recovery::{Judge, Objection, Setting};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Pages,
+    Files,
+    Both,
+}
+
+/// All that decides a run.
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub seed: u64,
+    pub work: Work,
+    pub durability: Durability,
+    pub steps: u32,
+    /// Whether to crash at every call, or only at the run's own restarts.
+    pub crashes_everywhere: bool,
+    /// The calls to fail, counted afresh from each restart.
+    pub failing: Vec<u64>,
+    pub ignored: Option<Synced>,
+}
+
+pub struct Open {
+    pub transaction: Transaction,
+    /// Which of the handles began it.
+    pub handle: usize,
+    pub changes: Vec<Change>,
+    pub savepoints: Vec<(Savepoint, usize)>,
+}
+
+pub struct World {
+    pub script: Script,
+    pub rng: Rng,
+    pub sim: Sim,
+    pub host: Host,
+    pub open: Vec<Open>,
+    pub stores: Vec<Store>,
+    pub model: Model,
+    /// The model if the decision in progress takes effect.
+    pub deciding: Option<Model>,
+    pub judge: Judge,
+    pub is_tracing: bool,
+    /// The calls made on the run's first machine.
+    pub first_calls: Option<u64>,
+}
+
+impl Script {
+    pub fn new(seed: u64, work: Work, durability: Durability) -> Self {
+        Self {
+            seed,
+            work,
+            durability,
+            steps: 80,
+            crashes_everywhere: true,
+            failing: Vec::new(),
+            ignored: None,
+        }
+    }
+
+    /// Draws everything from the seed, failures included.
+    pub fn random(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(!seed);
+        let work = rng.choice([Work::Pages, Work::Files, Work::Files, Work::Both]).unwrap();
+        let durability = if rng.u8(..4) == 0 { Durability::Process } else { Durability::Power };
+        let failing = (0..rng.choice([0, 0, 3, 30]).unwrap()).map(|_| rng.u64(..2000)).collect();
+        Self { failing, ..Self::new(seed, work, durability) }
+    }
+
+    pub fn try_run(&self) -> Result<World, Objection> {
+        let mut world = World::new(self.clone());
+        world.run().map(|()| world)
+    }
+
+    pub fn run(&self) -> World {
+        struct Replay<'a>(&'a Script);
+        impl Drop for Replay<'_> {
+            fn drop(&mut self) {
+                if std::thread::panicking() {
+                    eprintln!("in {:?}; RESCIND_TRACE=1 prints the steps", self.0);
+                }
+            }
+        }
+        let _on_panic = Replay(self);
+        self.try_run().unwrap_or_else(|objection| panic!("{objection}"))
+    }
+}
+
+impl World {
+    fn new(script: Script) -> Self {
+        let (mut rng, sim) = (Rng::with_seed(script.seed), Sim::new(script.seed));
+        let geometry = Geometry {
+            segment_bytes: 1024 << rng.u8(u8::from(script.work != Work::Pages)..3),
+            checkpoint_bytes: 256 << rng.u8(..6),
+            transactions: rng.u32(3..9),
+            first_buckets: rng.u32(1..3),
+        };
+        let setting = Setting { durability: script.durability, geometry };
+        Self {
+            host: Host::open(&sim, setting.is_power()),
+            model: Model { committed: Root::read(&sim), prepared: BTreeMap::new() },
+            judge: Judge { setting, rng: rng.fork(), crashes: 0 },
+            is_tracing: std::env::var_os("RESCIND_TRACE").is_some(),
+            open: Vec::new(),
+            stores: Vec::new(),
+            deciding: None,
+            first_calls: None,
+            script,
+            rng,
+            sim,
+        }
+    }
+
+    pub fn trace(&self, what: std::fmt::Arguments<'_>) {
+        if self.is_tracing {
+            eprintln!("[{}] {:.300}", self.sim.state().calls, what.to_string());
+        }
+    }
+
+    fn run(&mut self) -> Result<(), Objection> {
+        self.trace(format_args!("{:?}", self.judge.setting));
+        self.plan();
+        self.reopen()?;
+        for step in 1..=self.script.steps {
+            self.sim.state().machine.now = step.into();
+            self.advance().map_err(|objection| format!("step {step}: {objection}"))?;
+        }
+        let (crash, allowed) = (*self.judge.setting.crashes().last().unwrap(), self.allowed());
+        self.first_calls.get_or_insert(self.sim.state().calls);
+        self.sim.state().plan = Plan::default();
+        self.judge.judge(&self.sim.after(crash), &allowed, 0).map(drop)
+    }
+
+    fn plan(&self) {
+        let Script { crashes_everywhere, ref failing, ignored, .. } = self.script;
+        let crashes = if crashes_everywhere { self.judge.setting.crashes() } else { &[] };
+        self.sim.state().plan = Plan { crashes, failing: failing.clone(), ignored, is_full: false };
+    }
+
+    fn allowed(&self) -> Vec<Model> {
+        [&self.model].into_iter().chain(&self.deciding).cloned().collect()
+    }
+
+    fn judge_crashes(&mut self) -> Result<(), Objection> {
+        let allowed = self.allowed();
+        self.judge.judge_crashes(&self.sim, &allowed, 0)
+    }
+
+    fn advance(&mut self) -> Result<(), Objection> {
+        let failures = self.sim.state().failures;
+        let outcome = self.step();
+        let has_failed = self.sim.state().failures != failures;
+        let kind = outcome
+            .as_ref()
+            .err()
+            .and_then(|error| error.downcast_ref())
+            .map(rescind::store::Error::kind);
+        self.trace(format_args!("  {:?}", outcome.as_ref().map_err(ToString::to_string)));
+        let was_unusable = kind == Some(ErrorKind::ReopenNeeded) && failures != 0;
+        if outcome.is_err() && !(kind.is_some() && has_failed || was_unusable) {
+            return outcome;
+        }
+        if self.rng.u8(..40) == 0 && self.deciding.is_some() {
+            return self.crash();
+        }
+        self.judge_crashes()?;
+        if let Some(ErrorKind::OutcomeUnknown | ErrorKind::ReopenNeeded) = kind {
+            return self.reopen();
+        }
+        // A decision that failed in any other way was not made.
+        self.model =
+            self.deciding.take().filter(|_| outcome.is_ok()).unwrap_or_else(|| self.model.clone());
+        self.sim.state().crash_point("the next step");
+        match self.rng.u8(..60) {
+            0 | 1 => self.crash(),
+            2 => self.reopen(),
+            _ => self.judge_crashes(),
+        }
+    }
+
+    /// Goes on from a crash: the last that was taken, or one now.
+    fn crash(&mut self) -> Result<(), Objection> {
+        let crash = *self.rng.choice(self.judge.setting.crashes()).unwrap();
+        let images = self.sim.state().images.len();
+        let taken =
+            (images != 0).then(|| self.sim.state().images.swap_remove(self.rng.usize(..images)));
+        self.trace(format_args!(
+            "crash: {:?}",
+            taken.as_ref().map_or((crash, ("", 0)), |image| (image.crash, image.before))
+        ));
+        self.judge_crashes()?;
+        let next = taken.map_or_else(|| self.sim.after(crash), |image| image.sim);
+        self.first_calls.get_or_insert(self.sim.state().calls);
+        self.sim.state().plan = Plan::default();
+        self.open.clear();
+        self.stores.clear();
+        next.state().failures = self.sim.state().failures;
+        (self.host, self.sim) = (Host::open(&next, self.judge.setting.is_power()), next);
+        self.plan();
+        self.reopen()
+    }
+
+    /// Opens every handle again, and learns how any decision in doubt came out.
+    fn reopen(&mut self) -> Result<(), Objection> {
+        self.open.clear();
+        // An old handle that lingers makes the new ones join, and not recover.
+        self.stores.truncate((self.rng.u8(..4) == 0).into());
+        let lingering = std::mem::take(&mut self.stores);
+        let handles = self.rng.usize(1..3);
+        self.trace(format_args!("open {handles} beside {}", lingering.len()));
+        while self.stores.len() < handles {
+            let failures = self.sim.state().failures;
+            match self.judge.setting.open(&self.sim) {
+                Ok(store) => self.stores.push(store),
+                Err(_) if self.sim.state().failures != failures => self.stores.clear(),
+                Err(error) => return Err(format!("open: {error}").into()),
+            }
+        }
+        drop(lingering);
+        self.judge_crashes()?;
+        if self.deciding.is_some() {
+            let mut allowed = self.allowed();
+            self.model =
+                allowed.swap_remove(self.judge.judge(&self.sim.after(Crash::Kill), &allowed, 0)?);
+            self.deciding = None;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! Real kills at random moments: tellers move money between accounts, each kept both in a file and
+//! in a page, and count their commits in the name of a file. They do nothing but call the store, so
+//! kills land inside its mutex, its leases, its checkpoints and its recovery.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use rescind::ErrorKind;
+use rescind::store::{Durability, Geometry, Options, Result, Scope, Store, Transaction};
+use rescind::undo::NewRecord;
+
+use crate::child::{Child, counters, wait_until};
+use crate::place::{Place, SMALL};
+
+const TELLERS: usize = 3;
+const ACCOUNTS: u64 = 12;
+
+struct Bank {
+    place: Place,
+    pages: File,
+    options: Options,
+    acknowledged: &'static [AtomicU64; TELLERS],
+}
+
+impl Bank {
+    fn new(durability: Durability) -> Self {
+        let place = Place::with(&["accounts/", "tellers/"]);
+        (0..ACCOUNTS).for_each(|account| {
+            fs::write(place.at(format!("accounts/{account}")), [0; 8]).unwrap()
+        });
+        (0..TELLERS)
+            .for_each(|teller| fs::write(place.at(format!("tellers/{teller}.0")), "0").unwrap());
+        fs::write(place.at("pages"), [0; 8 * ACCOUNTS as usize]).unwrap();
+        let pages = File::options().read(true).write(true).open(place.at("pages")).unwrap();
+        let geometry = Geometry { segment_bytes: 16 << 10, checkpoint_bytes: 8 << 10, ..SMALL };
+        Self {
+            place,
+            pages,
+            options: Options::default().durability(durability).geometry(geometry),
+            acknowledged: counters(),
+        }
+    }
+
+    fn open(&self) -> Store {
+        rescind::open(&self.place.root, self.options.clone()).unwrap()
+    }
+
+    fn balance(&self, account: u64) -> i64 {
+        let mut page = [0; 8];
+        self.pages.read_exact_at(&mut page, 8 * account).unwrap();
+        assert_eq!(
+            fs::read(self.place.at(format!("accounts/{account}"))).unwrap(),
+            page,
+            "account {account}"
+        );
+        i64::from_le_bytes(page)
+    }
+
+    fn settle_pages(&self, store: &Store, scope: Scope) -> Result<()> {
+        while let Some(batch) = store.pull(scope, 2)? {
+            batch.records().iter().for_each(|image| {
+                self.pages.write_all_at(image.payload(), 8 * image.keys()[0]).unwrap()
+            });
+            let count = batch.records().len();
+            batch.confirm(count)?;
+        }
+        Ok(())
+    }
+
+    fn credit(
+        &self,
+        store: &Store,
+        transaction: &mut Transaction,
+        account: u64,
+        amount: i64,
+    ) -> Result<()> {
+        // Owning the file is the host's lock on the page.
+        let path = format!("accounts/{account}");
+        transaction.setxattr(&path, b"user.last", &amount.to_le_bytes())?;
+        self.settle_pages(store, Scope::Key(account))?;
+        let before = self.balance(account);
+        store.flush(transaction.append(NewRecord::page_image(
+            &account,
+            0,
+            &before.to_le_bytes(),
+        ))?)?;
+        let after = (before + amount).to_le_bytes();
+        self.pages.write_all_at(&after, 8 * account).unwrap();
+        if amount % 3 == 0 {
+            transaction.replace(&path, &after)
+        } else {
+            transaction.write(&path, 0, &after)
+        }
+    }
+
+    /// Says whether it committed.
+    fn transfer(&self, store: &Store, teller: usize, count: u64, rng: &mut Rng) -> Result<bool> {
+        let (mut transaction, amount) = (store.begin()?, rng.i64(1..100));
+        let (name, scratch) =
+            (format!("tellers/{teller}.{}", count + 1), format!("tellers/scratch{teller}"));
+        transaction.mkdir(&scratch, 0o755)?;
+        self.credit(store, &mut transaction, rng.u64(..ACCOUNTS), amount)?;
+        transaction.rename(format!("tellers/{teller}.{count}"), &name)?;
+        transaction.write(&name, 0, (count + 1).to_string().as_bytes())?;
+        self.credit(store, &mut transaction, rng.u64(..ACCOUNTS), -amount)?;
+        transaction.rmdir(&scratch)?;
+        match rng.u8(..6) {
+            0 | 1 => transaction.rollback(rng.bool()).map(|()| false),
+            2 => transaction
+                .prepare(&[teller as u8])
+                .and_then(|()| store.commit_prepared(&[teller as u8]))
+                .map(|()| true),
+            _ => transaction.commit().map(|()| true),
+        }
+    }
+
+    /// A dead teller's count: all that it acknowledged, and perhaps the commit that it was making.
+    fn count_of(&self, store: &Store, teller: usize, rng: &mut Rng) -> u64 {
+        let gid = [teller as u8];
+        if store.prepared().unwrap().contains(&gid.to_vec()) {
+            if rng.bool() {
+                store.commit_prepared(&gid)
+            } else {
+                store.rollback_prepared(&gid, false)
+            }
+            .unwrap();
+        }
+        let acknowledged = self.acknowledged[teller].load(SeqCst);
+        let is_there = |count: &u64| {
+            let path = format!("tellers/{teller}.{count}");
+            store.settle(&path).unwrap();
+            self.place.at(&path).exists() && self.place.read(&path) == count.to_string()
+        };
+        let counts: Vec<u64> = (acknowledged..acknowledged + 2).filter(is_there).collect();
+        assert_eq!(counts.len(), 1, "teller {teller} acknowledged {acknowledged}");
+        self.acknowledged[teller].store(counts[0], SeqCst);
+        counts[0]
+    }
+
+    fn hire(&self, teller: usize, mut rng: Rng) -> Child {
+        Child::start(|| {
+            let store = self.open();
+            let mut count = self.count_of(&store, teller, &mut rng);
+            loop {
+                let drained =
+                    if rng.u8(..8) == 0 { self.settle_pages(&store, Scope::Any) } else { Ok(()) };
+                match drained.and_then(|()| self.transfer(&store, teller, count, &mut rng)) {
+                    Ok(committed) => count += u64::from(committed),
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::Conflict
+                                | ErrorKind::NotReady
+                                | ErrorKind::UndoPending
+                                | ErrorKind::Full
+                        ) =>
+                    {
+                        std::thread::yield_now();
+                    }
+                    Err(error) => panic!("{error}"),
+                }
+                self.acknowledged[teller].store(count, SeqCst);
+            }
+        })
+    }
+
+    fn audit(&self, store: &Store, rng: &mut Rng) {
+        for teller in 0..TELLERS {
+            self.count_of(store, teller, rng);
+        }
+        wait_until(|| self.settle_pages(store, Scope::Any).is_ok());
+        store.drain().unwrap();
+        assert_eq!((0..ACCOUNTS).map(|account| self.balance(account)).sum::<i64>(), 0);
+        assert_eq!(
+            self.place.tree().0.len(),
+            3 + TELLERS + ACCOUNTS as usize,
+            "{:?}",
+            self.place.tree().0.keys()
+        );
+        assert_eq!(store.unfinished().unwrap(), []);
+        store.verify().unwrap();
+    }
+
+    /// Kills tellers one at a time, and then all at once. Returns how many kills that was.
+    fn shift(&self, rng: &mut Rng) -> usize {
+        // While a handle stays open there is no recovery, and the living clear up after the dead.
+        let (watcher, singly) = (rng.bool().then(|| self.open()), rng.usize(..10));
+        let pause = |rng: &mut Rng| std::thread::sleep(Duration::from_micros(rng.u64(..4000)));
+        let mut tellers: Vec<_> =
+            (0..TELLERS).map(|teller| Some(self.hire(teller, rng.fork()))).collect();
+        for _ in 0..singly {
+            pause(rng);
+            let teller = rng.usize(..TELLERS);
+            tellers[teller].take().unwrap().kill();
+            tellers[teller] = Some(self.hire(teller, rng.fork()));
+        }
+        if singly != 0 {
+            let total = || self.acknowledged.iter().map(|count| count.load(SeqCst)).sum::<u64>();
+            let before = total();
+            wait_until(|| total() > before);
+        }
+        pause(rng);
+        tellers.into_iter().flatten().for_each(Child::kill);
+        if rng.u8(..4) != 0 {
+            self.audit(&watcher.unwrap_or_else(|| self.open()), rng);
+        }
+        singly + TELLERS
+    }
+}
+
+fn kill_until(seed: u64, mut is_done: impl FnMut(usize) -> bool) -> usize {
+    let (mut rng, mut kills) = (Rng::with_seed(seed), 0);
+    let banks = [Durability::Process, Durability::Process, Durability::Power].map(Bank::new);
+    while !is_done(kills) {
+        kills += rng.choice(&banks).unwrap().shift(&mut rng);
+    }
+    banks.iter().for_each(|bank| bank.audit(&bank.open(), &mut rng));
+    kills
+}
+
+#[test]
+fn nothing_is_lost_when_one_process_or_all_are_killed() {
+    kill_until(1, |kills| kills >= 300);
+}
+
+#[test]
+#[ignore = "`make soak` runs it"]
+fn soak() {
+    let (start, seconds) = (
+        Instant::now(),
+        std::env::var("RESCIND_SOAK_SECONDS").map_or(10, |text| text.parse().unwrap()),
+    );
+    let kills = kill_until(fastrand::u64(..), |_| start.elapsed().as_secs() >= seconds);
+    println!("{kills} real kills: nothing lost");
+}

@@ -1,0 +1,235 @@
+//! Random operations, beside the same system calls made directly on a twin directory.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
+
+use fastrand::Rng;
+use rescind::ErrorKind;
+use rescind::store::{Durability, Store, Transaction};
+use rustix::fs::XattrFlags;
+
+use crate::child::killed_after;
+use crate::operation::{self, Op};
+use crate::place::{Place, SMALL, Tree, USER, as_user, can, is_root, quiet};
+
+/// What `replace` stands for: a new file that takes over from the old one, wherever a link leads.
+fn replace_directly(twin: &Place, path: &str, data: &[u8]) -> io::Result<()> {
+    use std::os::unix::fs::MetadataExt;
+    let mut path = twin.at(path);
+    for _ in 0..40 {
+        path = fs::read_link(&path).map_or(path.clone(), |target| path.with_file_name(target));
+    }
+    let (old, new) = (fs::metadata(&path), twin.outside.path().join("new"));
+    fs::write(&new, data)?;
+    match old {
+        Ok(old) if old.is_file() => {
+            for name in ["user.one", "user.two"] {
+                let mut value = [0; 64];
+                if let Ok(size) = rustix::fs::getxattr(&path, name, &mut value) {
+                    rustix::fs::setxattr(&new, name, &value[..size], XattrFlags::empty())?;
+                }
+            }
+            std::os::unix::fs::chown(&new, Some(old.uid()), Some(old.gid()))?;
+            fs::set_permissions(&new, old.permissions())?;
+        }
+        Ok(_) => return fs::remove_file(&new).and(Err(io::Error::from_raw_os_error(libc::EISDIR))),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            return fs::remove_file(&new).and(Err(error));
+        }
+        Err(_) => {}
+    }
+    fs::rename(&new, path).inspect_err(|_| fs::remove_file(&new).unwrap())
+}
+
+fn directly(twin: &Place, op: &Op) -> io::Result<()> {
+    let for_writing = |path| File::options().write(true).open(twin.at(path));
+    match op {
+        Op::Create(path, data, mode) => {
+            let mut file = File::create_new(twin.at(path))?;
+            file.write_all(data).and_then(|()| file.set_permissions(Permissions::from_mode(*mode)))
+        }
+        Op::Replace(path, data) => replace_directly(twin, path, data),
+        Op::Write(path, offset, data) => for_writing(path)?.write_all_at(data, *offset),
+        Op::Truncate(path, size_bytes) => for_writing(path)?.set_len(*size_bytes),
+        Op::Chmod(path, mode) => fs::set_permissions(twin.at(path), Permissions::from_mode(*mode)),
+        Op::Chown(path, uid, gid) => {
+            std::os::unix::fs::chown(twin.at(path), Some(*uid), Some(*gid))
+        }
+        Op::Rename(old, new) => fs::rename(twin.at(old), twin.at(new)),
+        Op::Unlink(path) => fs::remove_file(twin.at(path)),
+        Op::Mkdir(path, mode) => DirBuilder::new().mode(*mode).create(twin.at(path)),
+        Op::Rmdir(path) => fs::remove_dir(twin.at(path)),
+        Op::Symlink(target, path) => std::os::unix::fs::symlink(target, twin.at(path)),
+        Op::Link(existing, path) => fs::hard_link(twin.at(existing), twin.at(path)),
+        Op::SetXattr(path, name, value) => {
+            Ok(rustix::fs::setxattr(twin.at(path), *name, value, XattrFlags::empty())?)
+        }
+        Op::RemoveXattr(path, name) => Ok(rustix::fs::removexattr(twin.at(path), *name)?),
+    }
+}
+
+struct Twins {
+    rng: Rng,
+    real: Place,
+    twin: Place,
+    /// What succeeded and was not rolled back.
+    history: Vec<Op>,
+}
+
+impl Twins {
+    /// The twin cannot roll back, so it is made again.
+    fn forget_after(&mut self, kept: usize) {
+        self.history.truncate(kept);
+        let old = std::mem::replace(&mut self.twin, Place::new());
+        as_user(0, || drop(old));
+        self.history.iter().for_each(|op| directly(&self.twin, op).unwrap());
+    }
+
+    fn operate(&mut self, transaction: &mut Transaction) {
+        let (before, kept) = (self.real.tree(), self.history.len());
+        let (mut listing, mut ops) = (before.listing(), Vec::new());
+        for _ in 0..self.rng.choice([1, 1, 1, 1, 2, 4]).unwrap() {
+            ops.push(Op::random(
+                &mut self.rng,
+                &listing,
+                &["a", "b", "c", "b/a", "../a", "./d"],
+                100_000,
+            ));
+            ops[ops.len() - 1].foresee(&mut listing);
+        }
+        let result = operation::perform(transaction, &ops);
+        println!("{}: {:?}", operation::brief(&ops), result.as_ref().map_err(ToString::to_string));
+        let refusal =
+            result.as_ref().err().map(|error| error.kind()).filter(|&kind| kind != ErrorKind::Io);
+        match refusal {
+            Some(ErrorKind::OutsideRoot) => {}
+            Some(kind) => {
+                assert!(kind == ErrorKind::Irreversible && !rustix::process::geteuid().is_root())
+            }
+            None => {
+                let expected = ops.iter().try_for_each(|op| {
+                    directly(&self.twin, op).map(|()| self.history.push(op.clone()))
+                });
+                assert_eq!(
+                    result.clone().map_err(|error| error.errno()),
+                    expected.map_err(|error| error.raw_os_error())
+                );
+            }
+        }
+        if result.is_ok() {
+            return self
+                .real
+                .tree()
+                .without_history()
+                .assert_is(&self.twin.tree().without_history());
+        }
+        self.real.tree().assert_is(&before);
+        if self.history.len() > kept {
+            self.forget_after(kept);
+        }
+    }
+
+    fn work(&mut self, transaction: &mut Transaction) {
+        let mut savepoints = Vec::new();
+        for _ in 0..self.rng.usize(1..25) {
+            match self.rng.u8(..12) {
+                0 => savepoints.push((
+                    transaction.savepoint().unwrap(),
+                    self.real.tree(),
+                    self.history.len(),
+                )),
+                1 if !savepoints.is_empty() => {
+                    savepoints.truncate(self.rng.usize(1..=savepoints.len()));
+                    let (savepoint, tree, kept) = savepoints.last().unwrap();
+                    println!("back to a savepoint");
+                    transaction.rollback_to(*savepoint).unwrap();
+                    self.real.tree().assert_is(tree);
+                    self.forget_after(*kept);
+                }
+                _ => self.operate(transaction),
+            }
+        }
+    }
+
+    /// Each path is right as soon as it is settled, and the whole tree after a drain.
+    fn check_undone(&mut self, store: &Store, before: &Tree) {
+        for path in
+            self.rng.choose_multiple(before.0.keys().chain(self.real.tree().0.keys()).cloned(), 3)
+        {
+            if store.settle(&path).is_ok() {
+                assert_eq!(
+                    self.real.tree().0.contains_key(&path),
+                    before.0.contains_key(&path),
+                    "{path:?}"
+                );
+            }
+        }
+        store.drain().unwrap();
+        self.real.tree().assert_is(before);
+    }
+
+    fn run(seed: u64) {
+        println!("seed {seed}");
+        let mut twins = Self {
+            rng: Rng::with_seed(seed),
+            real: Place::new(),
+            twin: Place::new(),
+            history: Vec::new(),
+        };
+        let options = quiet().geometry(SMALL).durability(if seed.is_multiple_of(8) {
+            Durability::Power
+        } else {
+            Durability::Process
+        });
+        let open = |place: &Place| rescind::open(&place.root, options.clone()).unwrap();
+        let mut store = open(&twins.real);
+        for round in 0..8 {
+            let (before, kept, mut transaction) =
+                (twins.real.tree(), twins.history.len(), store.begin().unwrap());
+            twins.work(&mut transaction);
+            let ending = if round == 0 { 0 } else { twins.rng.u8(..5) };
+            println!("ending {ending}");
+            if ending < 2 {
+                transaction.commit().unwrap();
+                twins.real.tree().without_history().assert_is(&twins.twin.tree().without_history());
+                continue;
+            }
+            transaction.rollback(ending != 2).unwrap();
+            if ending != 2 {
+                twins.real.tree().assert_is(&before);
+            }
+            if ending == 4 {
+                store.close().unwrap();
+                killed_after(&twins.real, options.clone(), |store| {
+                    let mut transaction = store.begin().unwrap();
+                    twins.history[kept..]
+                        .chunks(1)
+                        .for_each(|op| operation::perform(&mut transaction, op).unwrap());
+                    transaction
+                });
+                store = open(&twins.real);
+            }
+            twins.check_undone(&store, &before);
+            twins.forget_after(kept);
+        }
+        as_user(0, || drop(twins));
+    }
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    std::env::var("RESCIND_SEED")
+        .map_or(0..16, |text| text.parse().map(|seed| seed..seed + 500).unwrap())
+}
+
+#[test]
+fn root_sees_what_the_system_calls_do() {
+    if can(is_root(), "root") {
+        seeds().for_each(Twins::run);
+    }
+}
+
+#[test]
+fn an_ordinary_user_sees_what_the_system_calls_do() {
+    as_user(USER, || seeds().for_each(Twins::run));
+}
