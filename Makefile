@@ -3,6 +3,7 @@
 # make test       the Rust, C and Python tests
 # make lint       the formatters and linters
 # make bench      every benchmark beside its baseline; `make bench-NAME` runs benches/NAME.c
+# make soak       simulated crashes, then real kills, for SECONDS in all
 # make install    honours PREFIX, LIBDIR and DESTDIR
 # make header     rewrites include/rescind.h from src/ffi
 
@@ -12,13 +13,14 @@ CARGO ?= cargo
 PYTHON ?= python3
 OBJCOPY ?= objcopy
 CARGO_TARGET_DIR ?= target
+SECONDS ?= 300
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME := librescind.so.0
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
 LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_core.a
 
-.PHONY: all header install test test-rust test-header test-python clean
+.PHONY: all header install test test-rust test-header test-python soak clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -85,6 +87,11 @@ test-header: build/rescind.h
 test-python: all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
 	    $(PYTHON) -m unittest discover -s bindings/python/tests
+
+soak: SOAK = $(CARGO) test --release --quiet --no-default-features --features std --test sim --test store
+soak:
+	$(SOAK) --no-run
+	RESCIND_SOAK_SECONDS=$(SECONDS) $(SOAK) -- --ignored --nocapture soak
 
 clean:
 	rm -rf build dist $(CARGO_TARGET_DIR)

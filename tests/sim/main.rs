@@ -183,11 +183,14 @@ fn any_flipped_byte_gives_the_right_result_or_a_clear_error() {
     assert!(right > 100 && refused > 100, "{right} right and {refused} refused");
 }
 
+/// Takes four fifths of the time, and leaves the rest to real kills.
 #[test]
 #[ignore = "`make soak` runs it"]
 fn soak() {
-    let (start, limit) =
-        (Instant::now(), Duration::from_secs(number_in("RESCIND_SOAK_SECONDS").unwrap_or(10)));
+    let (start, limit) = (
+        Instant::now(),
+        Duration::from_secs(number_in("RESCIND_SOAK_SECONDS").unwrap_or(10)) * 4 / 5,
+    );
     let first = number_in("RESCIND_SEED").unwrap_or_else(|| fastrand::u64(..1 << 40));
     let (mut seed, mut crashes, mut failures) = (first, 0, 0);
     while start.elapsed() < limit {

@@ -226,6 +226,7 @@ fn nothing_is_lost_when_one_process_or_all_are_killed() {
     kill_until(1, |kills| kills >= 300);
 }
 
+/// Takes a fifth of the time, and leaves the rest to the simulator.
 #[test]
 #[ignore = "`make soak` runs it"]
 fn soak() {
@@ -233,6 +234,7 @@ fn soak() {
         Instant::now(),
         std::env::var("RESCIND_SOAK_SECONDS").map_or(10, |text| text.parse().unwrap()),
     );
-    let kills = kill_until(fastrand::u64(..), |_| start.elapsed().as_secs() >= seconds);
+    let kills =
+        kill_until(fastrand::u64(..), |_| start.elapsed() >= Duration::from_secs(seconds) / 5);
     println!("{kills} real kills: nothing lost");
 }
