@@ -19,6 +19,7 @@ mod header {
         "undo_abort",
         "prepared",
         "prepared_spill",
+        "last_error",
         "store",
         "store_async",
         "files",

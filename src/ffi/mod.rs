@@ -19,6 +19,17 @@ mod undo_abort;
 mod prepared;
 mod prepared_spill;
 
+#[cfg(feature = "std")]
+mod files;
+#[cfg(feature = "std")]
+mod handles;
+#[cfg(feature = "std")]
+mod last_error;
+#[cfg(feature = "std")]
+mod store;
+#[cfg(feature = "std")]
+mod store_async;
+
 /// The core archive has no unwinder and no C library to report through, so it traps.
 #[cfg(rescind_core_archive)]
 #[panic_handler]

@@ -1,0 +1,202 @@
+//! files: file operations that roll back
+//!
+//! They change real files beneath the store's root, in place, so other programs see them before
+//! commit: this is atomicity, not isolation. Rescind undoes them itself. After a rollback or an open
+//! that did not wait, a path is right once `rescind_store_settle`, or any operation on it, returns;
+//! the worker drains the rest.
+//!
+//! A path is relative to the root, or absolute and beneath it. Each operation behaves like the system
+//! call of its name, and where that would fail gives RESCIND_ERR_IO with the same errno. Other errors:
+//! RESCIND_ERR_OUTSIDE_ROOT; RESCIND_ERR_CONFLICT; RESCIND_ERR_IRREVERSIBLE if this user could not
+//! undo it; RESCIND_ERR_UNRESTORED if earlier undo on the path has failed. A failed operation changes
+//! nothing, and the transaction goes on.
+
+use core::ffi::{c_char, c_void};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::vec::Vec;
+
+use smallvec::SmallVec;
+use static_assertions::assert_eq_size;
+
+use super::arguments::input_array;
+use super::handles::{Handle, path_of, text};
+use super::last_error::run;
+use super::status::rescind_status;
+use super::store::{rescind_store, rescind_transaction};
+use super::store_async::{rescind_task, start};
+use crate::Error;
+use crate::files::Operation;
+
+/// Makes `path`, which must not exist, holding `data`, with exactly `mode`.
+pub const RESCIND_FILE_CREATE: u32 = 1;
+/// Gives `path` the contents `data` in one step, as a new inode with the old one's mode, owner and
+/// attributes. A missing file is made, with mode 0666 less the umask.
+pub const RESCIND_FILE_REPLACE: u32 = 2;
+/// Writes all of `data` at `offset` into `path`.
+pub const RESCIND_FILE_WRITE: u32 = 3;
+/// Makes `offset` the size of `path`.
+pub const RESCIND_FILE_TRUNCATE: u32 = 4;
+/// Sets the `mode` of `path`.
+pub const RESCIND_FILE_CHMOD: u32 = 5;
+/// Sets the `uid` and `gid` of `path`. UINT32_MAX leaves one as it is.
+pub const RESCIND_FILE_CHOWN: u32 = 6;
+/// Moves `other` to `path`, and replaces what was there.
+pub const RESCIND_FILE_RENAME: u32 = 7;
+/// Removes `path`, which is no directory.
+pub const RESCIND_FILE_UNLINK: u32 = 8;
+/// Makes the directory `path`, with `mode` less the umask.
+pub const RESCIND_FILE_MKDIR: u32 = 9;
+/// Removes the empty directory `path`.
+pub const RESCIND_FILE_RMDIR: u32 = 10;
+/// Makes `path` a symbolic link whose text is `other`.
+pub const RESCIND_FILE_SYMLINK: u32 = 11;
+/// Makes `path` another name of `other`.
+pub const RESCIND_FILE_LINK: u32 = 12;
+/// Sets the attribute `other` of `path` to `data`.
+pub const RESCIND_FILE_SETXATTR: u32 = 13;
+/// Removes the attribute `other` of `path`.
+pub const RESCIND_FILE_REMOVEXATTR: u32 = 14;
+
+/// One operation. Its kind says which fields count; leave the others zero.
+#[repr(C)]
+pub struct rescind_file_operation {
+    /// One of RESCIND_FILE_*.
+    pub kind: u32,
+    pub mode: u32,
+    pub path: *const c_char,
+    pub other: *const c_char,
+    pub data: *const c_void,
+    pub data_bytes: usize,
+    pub offset: u64,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+assert_eq_size!(rescind_file_operation, [u8; 56]);
+
+/// An operation whose pointers have been followed. `B` borrows the bytes, or for a task owns them.
+struct Gathered<B> {
+    kind: u32,
+    numbers: (u32, u64, u32, u32),
+    /// The path, the other name and the data.
+    bytes: [B; 3],
+}
+
+unsafe fn gather<'a, B: From<&'a [u8]>>(
+    operations: *const rescind_file_operation,
+    count: usize,
+) -> Result<SmallVec<[Gathered<B>; 1]>, Error> {
+    // SAFETY: the caller vouches for the array, and for what its operations point to.
+    let one = |raw: &rescind_file_operation| unsafe {
+        let other = match raw.kind {
+            RESCIND_FILE_RENAME | RESCIND_FILE_SYMLINK..=RESCIND_FILE_REMOVEXATTR => {
+                text(raw.other)?
+            }
+            RESCIND_FILE_CREATE..=RESCIND_FILE_RMDIR => b"",
+            _ => return Err(Error::argument("unknown kind of file operation")),
+        };
+        let bytes =
+            [text(raw.path)?, other, input_array(raw.data.cast(), raw.data_bytes)?].map(B::from);
+        Ok(Gathered { kind: raw.kind, numbers: (raw.mode, raw.offset, raw.uid, raw.gid), bytes })
+    };
+    // SAFETY: as above.
+    unsafe { input_array(operations, count)? }.iter().map(one).collect()
+}
+
+fn operations_of<B: AsRef<[u8]>>(gathered: &[Gathered<B>]) -> SmallVec<[Operation<'_>; 1]> {
+    gathered.iter().map(Gathered::operation).collect()
+}
+
+impl<B: AsRef<[u8]>> Gathered<B> {
+    fn operation(&self) -> Operation<'_> {
+        let ((mode, offset, uid, gid), [path, name, data]) =
+            (self.numbers, self.bytes.each_ref().map(B::as_ref));
+        let (path, other) = (OsStr::from_bytes(path).as_ref(), OsStr::from_bytes(name).as_ref());
+        let given = |id| (id != u32::MAX).then_some(id);
+        match self.kind {
+            RESCIND_FILE_CREATE => Operation::Create { path, data, mode },
+            RESCIND_FILE_REPLACE => Operation::Replace { path, data },
+            RESCIND_FILE_WRITE => Operation::Write { path, offset, data },
+            RESCIND_FILE_TRUNCATE => Operation::Truncate { path, size_bytes: offset },
+            RESCIND_FILE_CHMOD => Operation::Chmod { path, mode },
+            RESCIND_FILE_CHOWN => Operation::Chown { path, uid: given(uid), gid: given(gid) },
+            RESCIND_FILE_RENAME => Operation::Rename { old: other, new: path },
+            RESCIND_FILE_UNLINK => Operation::Unlink { path },
+            RESCIND_FILE_MKDIR => Operation::Mkdir { path, mode },
+            RESCIND_FILE_RMDIR => Operation::Rmdir { path },
+            RESCIND_FILE_SYMLINK => Operation::Symlink { target: other, path },
+            RESCIND_FILE_LINK => Operation::Link { existing: other, path },
+            RESCIND_FILE_SETXATTR => Operation::Setxattr { path, name, value: data },
+            _ => Operation::Removexattr { path, name },
+        }
+    }
+}
+
+/// Does the operations in order, sharing their syncs. If one fails, none has happened, and
+/// `rescind_last_error()->operation` says which it was.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_transaction_apply(
+    transaction: *mut rescind_transaction,
+    operations: *const rescind_file_operation,
+    count: usize,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        rescind_transaction::get_mut(transaction)?
+            .apply(&operations_of(&gather::<&[u8]>(operations, count)?))
+    })
+}
+
+/// See `rescind_transaction_apply`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_transaction_apply_async(
+    transaction: *mut rescind_transaction,
+    operations: *const rescind_file_operation,
+    count: usize,
+    task: *mut *mut rescind_task,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        let (transaction, copied) =
+            (rescind_transaction::get_mut(transaction)?, gather::<Vec<u8>>(operations, count)?);
+        start(task, || {
+            Ok(transaction.run_async(move |transaction| transaction.apply(&operations_of(&copied))))
+        })
+    })
+}
+
+/// Undoes whatever aborted transactions did to a path, so that any program may now read it. For a
+/// directory that includes all beneath it. The path need not exist.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_settle(
+    store: *const rescind_store,
+    path: *const c_char,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { rescind_store::get(store)?.settle(path_of(path)?) })
+}
+
+/// See `rescind_store_settle`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_settle_async(
+    store: *const rescind_store,
+    path: *const c_char,
+    task: *mut *mut rescind_task,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { start(task, || Ok(rescind_store::get(store)?.settle_async(path_of(path)?))) })
+}
+
+/// Gives up on the undo that keeps failing at or beneath a path, as RESCIND_ERR_UNRESTORED named it,
+/// and leaves what is there now. The files that the undo would have put back are kept, as
+/// `.rescind/abandoned-*`.
+/// Errors: RESCIND_ERR_NOT_FOUND if no inverse fails there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_abandon(
+    store: *const rescind_store,
+    path: *const c_char,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { rescind_store::get(store)?.abandon(path_of(path)?).map(drop) })
+}
