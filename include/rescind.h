@@ -1198,6 +1198,654 @@ rescind_status rescind_prepared_load(rescind_prepared *table,
                                      uint64_t *redo,
                                      uint64_t *error_offset);
 
+/* ================================================================================================
+ * store: the detail of a failure
+ *
+ * The store and file calls below record each failure for the calling thread.
+ */
+
+/**
+ * A failure. The library owns it, and later versions may add fields at its end.
+ */
+typedef struct {
+  rescind_status status;
+  /**
+   * The `errno` of the system call that failed, or 0.
+   */
+  int32_t system_error;
+  /**
+   * One line that names the cause, in UTF-8, with any path quoted and escaped. Never null.
+   */
+  const char *message;
+  /**
+   * The file concerned: as you named it, or else from the root. Null if there is none.
+   */
+  const char *path;
+  /**
+   * For damage, the byte offset in that file. Otherwise UINT64_MAX.
+   */
+  uint64_t offset;
+  /**
+   * For a conflict, the xid of the transaction that owns the key. Otherwise 0.
+   */
+  uint64_t owner;
+  /**
+   * For a batch of file operations, which one failed. Otherwise SIZE_MAX.
+   */
+  size_t operation;
+} rescind_error;
+
+/**
+ * This thread's latest failure in a store or file call, valid until its next. Never null: before
+ * any failure, its status is RESCIND_OK.
+ */
+const rescind_error *rescind_last_error(void);
+
+/* ================================================================================================
+ * store: durable undo and two-phase commit
+ *
+ * A store lives in ROOT/.rescind. Any number of threads, and processes of one user, may use it.
+ *
+ * For your own pages and records: `append` before each change, and `flush` the position that it
+ * returns before the change can reach the disk. Make your pages durable, then `commit`. `rollback`
+ * and recovery return at once; before you next read or change a key, `pull` its pending records,
+ * apply them and `confirm`. When idle, pull for any key.
+ *
+ * Concurrency: calls on a store may run together. A transaction, a batch or a task is used by one
+ * thread at a time. If killed, anywhere: the process's open transactions become aborted, its
+ * unconfirmed batches are offered again, and a commit whose record was written has happened.
+ * After fork: the child's calls on its parent's handles give RESCIND_ERR_FORKED and change nothing,
+ * so the child opens its own store. Any call may give RESCIND_ERR_DAMAGED, and RESCIND_ERR_IO for a
+ * full disk. After a sync fails, the call that needed it gives RESCIND_ERR_OUTCOME_UNKNOWN, and all
+ * later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps 7 descriptors, and an open
+ * transaction with file operations up to 14.
+ */
+
+/**
+ * The most transactions that may be open, prepared or undrained at once.
+ */
+#define RESCIND_STORE_MAX_TRANSACTIONS 4096
+
+/**
+ * The most times that a store may be open at once, in all processes together.
+ */
+#define RESCIND_STORE_MAX_PROCESSES 1024
+
+/**
+ * A commit survives a power cut. The default.
+ */
+#define RESCIND_DURABILITY_POWER 0
+
+/**
+ * A commit survives the death of the process. The store never syncs.
+ */
+#define RESCIND_DURABILITY_PROCESS 1
+
+/**
+ * Start no thread: tasks and the drain move only in `rescind_store_step`.
+ */
+#define RESCIND_OPEN_NO_WORKER 1
+
+/**
+ * Make no store, and keep the durability that the existing one was last used with.
+ */
+#define RESCIND_OPEN_EXISTING 2
+
+/**
+ * As RESCIND_OPEN_EXISTING, and change nothing: only the calls that look will work.
+ */
+#define RESCIND_OPEN_INSPECT 4
+
+/**
+ * Open a store that would give RESCIND_ERR_UNVOUCHED, and undo what its log still shows.
+ */
+#define RESCIND_OPEN_ACCEPT_UNVOUCHED 8
+
+/**
+ * Pull what must be applied before the key `which` is read or changed: to settle.
+ */
+#define RESCIND_SCOPE_KEY 1
+
+/**
+ * Pull from the aborted transaction whose xid is `which`.
+ */
+#define RESCIND_SCOPE_TRANSACTION 2
+
+/**
+ * Pull from any aborted transaction: to drain.
+ */
+#define RESCIND_SCOPE_ANY 3
+
+/**
+ * A live process is working in the transaction.
+ */
+#define RESCIND_PHASE_OPEN 1
+
+/**
+ * The transaction waits for a decision.
+ */
+#define RESCIND_PHASE_PREPARED 2
+
+/**
+ * The transaction waits to be undone.
+ */
+#define RESCIND_PHASE_ABORTED 3
+
+/**
+ * Keeps a batch's records valid, and everyone else from that transaction's, until it is confirmed.
+ */
+typedef struct rescind_lease rescind_lease;
+
+/**
+ * An open store.
+ */
+typedef struct rescind_store rescind_store;
+
+/**
+ * An open transaction. It stays valid if its store is closed first.
+ */
+typedef struct rescind_transaction rescind_transaction;
+
+/**
+ * All zeros but for the size gives the defaults.
+ */
+typedef struct {
+  size_t size_bytes;
+  /**
+   * All processes that have the store open at one time must ask for the same.
+   */
+  uint32_t durability;
+  /**
+   * A set of RESCIND_OPEN_* flags.
+   */
+  uint32_t flags;
+} rescind_store_options;
+
+/**
+ * What an open found. All zeros if the store was new, or already open in another process.
+ */
+typedef struct {
+  size_t size_bytes;
+  /**
+   * Records replayed from the log's tail.
+   */
+  uint64_t replayed_records;
+  uint64_t aborted_transactions;
+  uint64_t pending_records;
+  uint64_t prepared_transactions;
+  /**
+   * 1 if the machine had restarted or the files had moved, so only what was synced was trusted.
+   */
+  uint64_t after_restart;
+  /**
+   * 1 if the key index was built again from the log.
+   */
+  uint64_t rebuilt_index;
+} rescind_recovery;
+
+/**
+ * Counts for all of a store's processes, since the first of them opened it.
+ */
+typedef struct {
+  size_t size_bytes;
+  /**
+   * Records of aborted transactions that are not yet undone.
+   */
+  uint64_t pending_records;
+  uint64_t applied_records;
+  /**
+   * Records never written, because an older one made them pointless.
+   */
+  uint64_t skipped_records;
+  uint64_t read_records;
+  uint64_t appended_bytes;
+  /**
+   * The log's present size on disk, free segments included.
+   */
+  uint64_t log_bytes;
+  uint64_t syncs;
+} rescind_counters;
+
+/**
+ * A transaction that has not committed, or is not yet undone.
+ */
+typedef struct {
+  uint64_t xid;
+  /**
+   * The records that undoing it would apply.
+   */
+  uint64_t records;
+  /**
+   * One of RESCIND_PHASE_*.
+   */
+  uint32_t phase;
+  /**
+   * The drain has been through it, and an inverse failed. `rescind_store_drain` says why.
+   */
+  bool is_stuck;
+  uint8_t gid_bytes;
+  /**
+   * While it is prepared. Not terminated.
+   */
+  uint8_t gid[200];
+} rescind_unfinished;
+
+/**
+ * Records of one transaction for you to apply, in order, and then to confirm.
+ */
+typedef struct {
+  const rescind_undo_record *records;
+  /**
+   * 0 if nothing is pending; there is then nothing to confirm.
+   */
+  size_t count;
+  rescind_lease *lease;
+} rescind_batch;
+
+/**
+ * Opens the store beneath `root`, a directory that exists, and recovers it in constant time.
+ * `options` may be null.
+ * Errors: RESCIND_ERR_IO; RESCIND_ERR_VERSION for a newer format; RESCIND_ERR_UNSUPPORTED;
+ * RESCIND_ERR_UNVOUCHED; RESCIND_ERR_NOT_FOUND if there is no store and none may be made;
+ * RESCIND_ERR_STATE if it is open elsewhere at the other durability; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_store_open(const char *root,
+                                  const rescind_store_options *options,
+                                  rescind_store **store);
+
+/**
+ * Finishes the queued tasks, stops the worker and frees the handle, whatever it returns. It does not
+ * wait for a drain. No other call on the store may be running.
+ */
+rescind_status rescind_store_close(rescind_store *store);
+
+/**
+ * What this open found.
+ */
+rescind_status rescind_store_recovery(const rescind_store *store, rescind_recovery *recovery);
+
+/**
+ * The store's counters.
+ */
+rescind_status rescind_store_counters(const rescind_store *store, rescind_counters *counters);
+
+/**
+ * Lists the unfinished transactions of all processes, oldest first. `*count` is how many there are,
+ * even if that is more than `capacity`.
+ */
+rescind_status rescind_store_unfinished(const rescind_store *store,
+                                        rescind_unfinished *transactions,
+                                        size_t capacity,
+                                        size_t *count);
+
+/**
+ * Checks the checkpoint, the key index and every record that the store holds.
+ * Errors: RESCIND_ERR_DAMAGED, with the file and offset.
+ */
+rescind_status rescind_store_verify(const rescind_store *store);
+
+/**
+ * Begins a transaction, and reserves the room that its abort will need. `xid` may be null.
+ * Errors: RESCIND_ERR_FULL.
+ */
+rescind_status rescind_store_begin(const rescind_store *store,
+                                   rescind_transaction **transaction,
+                                   uint64_t *xid);
+
+/**
+ * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
+ * can reach the disk; any number of appends can share one flush.
+ * Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;
+ * RESCIND_ERR_UNDO_PENDING if a key must first be settled; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_transaction_append(rescind_transaction *transaction,
+                                          const rescind_undo_new_record *record,
+                                          uint64_t *position);
+
+/**
+ * Makes the log durable up to `position`. Callers that wait together share one sync.
+ */
+rescind_status rescind_store_flush(const rescind_store *store, uint64_t position);
+
+/**
+ * How many records a rollback would apply: a measure for choosing whether to wait.
+ */
+rescind_status rescind_transaction_records(rescind_transaction *transaction, uint64_t *records);
+
+/**
+ * Marks a point that this transaction can be rolled back to, any number of times.
+ */
+rescind_status rescind_transaction_savepoint(rescind_transaction *transaction, uint64_t *savepoint);
+
+/**
+ * Undoes everything since the savepoint. Until that is finished, the transaction takes no new work
+ * and cannot commit.
+ * Errors: RESCIND_ERR_UNDO_PENDING if your own records are among it: get them with
+ * `rescind_transaction_pull`. RESCIND_ERR_UNRESTORED if an inverse failed: call again, or roll back.
+ */
+rescind_status rescind_transaction_rollback_to(rescind_transaction *transaction,
+                                               uint64_t savepoint);
+
+/**
+ * Your next records for an unfinished `rescind_transaction_rollback_to`.
+ * Errors: RESCIND_ERR_NOT_READY while an earlier batch is unconfirmed.
+ */
+rescind_status rescind_transaction_pull(rescind_transaction *transaction,
+                                        size_t budget_records,
+                                        rescind_batch *batch);
+
+/**
+ * Commits, and frees the handle whatever it returns. After any error but
+ * RESCIND_ERR_OUTCOME_UNKNOWN, the transaction is rolled back.
+ */
+rescind_status rescind_transaction_commit(rescind_transaction *transaction);
+
+/**
+ * Aborts, which takes constant time and cannot fail, and frees the handle. With `wait`, returns when
+ * the files are right for every program.
+ * Errors, only from waiting: RESCIND_ERR_UNRESTORED if an inverse failed; RESCIND_ERR_UNDO_PENDING
+ * if you have records to pull.
+ */
+rescind_status rescind_transaction_rollback(rescind_transaction *transaction,
+                                            bool wait);
+
+/**
+ * Leaves the decision to whoever names the GID, in any process. Frees the handle only on success;
+ * after an error, go on or roll back.
+ * Errors: RESCIND_ERR_DUPLICATE_GID, RESCIND_ERR_GID_TOO_LONG.
+ */
+rescind_status rescind_transaction_prepare(rescind_transaction *transaction,
+                                           const void *gid,
+                                           size_t gid_bytes);
+
+/**
+ * Commits a prepared transaction.
+ * Errors: RESCIND_ERR_NOT_FOUND if none has that GID, as when another caller has just finished it.
+ */
+rescind_status rescind_store_commit_prepared(const rescind_store *store,
+                                             const void *gid,
+                                             size_t gid_bytes);
+
+/**
+ * Aborts a prepared transaction.
+ * Errors: RESCIND_ERR_NOT_FOUND, and those of waiting in `rescind_transaction_rollback`.
+ */
+rescind_status rescind_store_rollback_prepared(const rescind_store *store,
+                                               const void *gid,
+                                               size_t gid_bytes,
+                                               bool wait);
+
+/**
+ * Your next pending records in one of the RESCIND_SCOPE_*. Apply them, confirm, and pull again until
+ * the count is 0. After a crash a record may be offered again, newest first as before.
+ * Errors: RESCIND_ERR_NOT_READY while the records are in a batch that someone has not confirmed;
+ * RESCIND_ERR_STATE for a transaction that has not aborted.
+ */
+rescind_status rescind_store_pull(const rescind_store *store,
+                                  uint32_t scope,
+                                  uint64_t which,
+                                  size_t budget_records,
+                                  rescind_batch *batch);
+
+/**
+ * Says that the batch's first `applied` records are undone, as durably as the store is. The rest stay
+ * pending. Empties the batch, whatever it returns.
+ */
+rescind_status rescind_batch_confirm(rescind_batch *batch,
+                                     size_t applied);
+
+/**
+ * Undoes every pending file operation, and tries again those that failed before.
+ * Errors: RESCIND_ERR_UNRESTORED if an inverse failed; the others have still run.
+ * RESCIND_ERR_UNDO_PENDING if the files are done and you have records to pull.
+ */
+rescind_status rescind_store_drain(const rescind_store *store);
+
+/**
+ * Runs the queued tasks, then undoes up to `budget_records` of file operations. `*more` says whether
+ * to call again. An inverse that fails is left for `rescind_store_drain` to report.
+ */
+rescind_status rescind_store_step(const rescind_store *store,
+                                  size_t budget_records,
+                                  bool *more);
+
+/* ================================================================================================
+ * store: without blocking
+ *
+ * Each `*_async` call hands the work of its namesake to the store's worker, copies its arguments,
+ * and gives a task. Wait until the store's descriptor is readable, read 8 bytes from it, and poll
+ * your tasks. With RESCIND_OPEN_NO_WORKER, call `rescind_store_step` instead of waiting.
+ *
+ * A transaction's tasks run in the order that they were made. While one is unfinished, its
+ * blocking calls give RESCIND_ERR_NOT_READY. Calls that free a handle do so here too, at once.
+ */
+
+/**
+ * Work that the store is doing.
+ */
+typedef struct rescind_task rescind_task;
+
+/**
+ * An eventfd that becomes readable whenever a task finishes. The store owns it.
+ */
+rescind_status rescind_store_descriptor(const rescind_store *store, int *descriptor);
+
+/**
+ * Never blocks. Once `*done` is true the task is freed, and the status is that of its work.
+ */
+rescind_status rescind_task_poll(rescind_task *task, bool *done);
+
+/**
+ * Frees a task without its result. The work still goes on to its end.
+ */
+rescind_status rescind_task_forget(rescind_task *task);
+
+/**
+ * See `rescind_store_flush`.
+ */
+rescind_status rescind_store_flush_async(const rescind_store *store,
+                                         uint64_t position,
+                                         rescind_task **task);
+
+/**
+ * See `rescind_transaction_commit`. Commits that wait together share one sync.
+ */
+rescind_status rescind_transaction_commit_async(rescind_transaction *transaction,
+                                                rescind_task **task);
+
+/**
+ * See `rescind_transaction_rollback`.
+ */
+rescind_status rescind_transaction_rollback_async(rescind_transaction *transaction,
+                                                  bool wait,
+                                                  rescind_task **task);
+
+/**
+ * See `rescind_transaction_rollback_to`.
+ */
+rescind_status rescind_transaction_rollback_to_async(rescind_transaction *transaction,
+                                                     uint64_t savepoint,
+                                                     rescind_task **task);
+
+/**
+ * See `rescind_transaction_prepare`. This frees the handle, so a transaction whose prepare fails is
+ * rolled back.
+ */
+rescind_status rescind_transaction_prepare_async(rescind_transaction *transaction,
+                                                 const void *gid,
+                                                 size_t gid_bytes,
+                                                 rescind_task **task);
+
+/**
+ * See `rescind_store_commit_prepared`.
+ */
+rescind_status rescind_store_commit_prepared_async(const rescind_store *store,
+                                                   const void *gid,
+                                                   size_t gid_bytes,
+                                                   rescind_task **task);
+
+/**
+ * See `rescind_store_rollback_prepared`.
+ */
+rescind_status rescind_store_rollback_prepared_async(const rescind_store *store,
+                                                     const void *gid,
+                                                     size_t gid_bytes,
+                                                     bool wait,
+                                                     rescind_task **task);
+
+/**
+ * See `rescind_batch_confirm`.
+ */
+rescind_status rescind_batch_confirm_async(rescind_batch *batch,
+                                           size_t applied,
+                                           rescind_task **task);
+
+/**
+ * See `rescind_store_drain`.
+ */
+rescind_status rescind_store_drain_async(const rescind_store *store, rescind_task **task);
+
+/* ================================================================================================
+ * files: file operations that roll back
+ *
+ * They change real files beneath the store's root, in place, so other programs see them before
+ * commit: this is atomicity, not isolation. Rescind undoes them itself. After a rollback or an open
+ * that did not wait, a path is right once `rescind_store_settle`, or any operation on it, returns;
+ * the worker drains the rest.
+ *
+ * A path is relative to the root, or absolute and beneath it. Each operation behaves like the system
+ * call of its name, and where that would fail gives RESCIND_ERR_IO with the same errno. Other errors:
+ * RESCIND_ERR_OUTSIDE_ROOT; RESCIND_ERR_CONFLICT; RESCIND_ERR_IRREVERSIBLE if this user could not
+ * undo it; RESCIND_ERR_UNRESTORED if earlier undo on the path has failed. A failed operation changes
+ * nothing, and the transaction goes on.
+ */
+
+/**
+ * Makes `path`, which must not exist, holding `data`, with exactly `mode`.
+ */
+#define RESCIND_FILE_CREATE 1
+
+/**
+ * Gives `path` the contents `data` in one step, as a new inode with the old one's mode, owner and
+ * attributes. A missing file is made, with mode 0666 less the umask.
+ */
+#define RESCIND_FILE_REPLACE 2
+
+/**
+ * Writes all of `data` at `offset` into `path`.
+ */
+#define RESCIND_FILE_WRITE 3
+
+/**
+ * Makes `offset` the size of `path`.
+ */
+#define RESCIND_FILE_TRUNCATE 4
+
+/**
+ * Sets the `mode` of `path`.
+ */
+#define RESCIND_FILE_CHMOD 5
+
+/**
+ * Sets the `uid` and `gid` of `path`. UINT32_MAX leaves one as it is.
+ */
+#define RESCIND_FILE_CHOWN 6
+
+/**
+ * Moves `other` to `path`, and replaces what was there.
+ */
+#define RESCIND_FILE_RENAME 7
+
+/**
+ * Removes `path`, which is no directory.
+ */
+#define RESCIND_FILE_UNLINK 8
+
+/**
+ * Makes the directory `path`, with `mode` less the umask.
+ */
+#define RESCIND_FILE_MKDIR 9
+
+/**
+ * Removes the empty directory `path`.
+ */
+#define RESCIND_FILE_RMDIR 10
+
+/**
+ * Makes `path` a symbolic link whose text is `other`.
+ */
+#define RESCIND_FILE_SYMLINK 11
+
+/**
+ * Makes `path` another name of `other`.
+ */
+#define RESCIND_FILE_LINK 12
+
+/**
+ * Sets the attribute `other` of `path` to `data`.
+ */
+#define RESCIND_FILE_SETXATTR 13
+
+/**
+ * Removes the attribute `other` of `path`.
+ */
+#define RESCIND_FILE_REMOVEXATTR 14
+
+/**
+ * One operation. Its kind says which fields count; leave the others zero.
+ */
+typedef struct {
+  /**
+   * One of RESCIND_FILE_*.
+   */
+  uint32_t kind;
+  uint32_t mode;
+  const char *path;
+  const char *other;
+  const void *data;
+  size_t data_bytes;
+  uint64_t offset;
+  uint32_t uid;
+  uint32_t gid;
+} rescind_file_operation;
+
+/**
+ * Does the operations in order, sharing their syncs. If one fails, none has happened, and
+ * `rescind_last_error()->operation` says which it was.
+ */
+rescind_status rescind_transaction_apply(rescind_transaction *transaction,
+                                         const rescind_file_operation *operations,
+                                         size_t count);
+
+/**
+ * See `rescind_transaction_apply`.
+ */
+rescind_status rescind_transaction_apply_async(rescind_transaction *transaction,
+                                               const rescind_file_operation *operations,
+                                               size_t count,
+                                               rescind_task **task);
+
+/**
+ * Undoes whatever aborted transactions did to a path, so that any program may now read it. For a
+ * directory that includes all beneath it. The path need not exist.
+ */
+rescind_status rescind_store_settle(const rescind_store *store, const char *path);
+
+/**
+ * See `rescind_store_settle`.
+ */
+rescind_status rescind_store_settle_async(const rescind_store *store,
+                                          const char *path,
+                                          rescind_task **task);
+
+/**
+ * Gives up on the undo that keeps failing at or beneath a path, as RESCIND_ERR_UNRESTORED named it,
+ * and leaves what is there now. The files that the undo would have put back are kept, as
+ * `.rescind/abandoned-*`.
+ * Errors: RESCIND_ERR_NOT_FOUND if no inverse fails there.
+ */
+rescind_status rescind_store_abandon(const rescind_store *store, const char *path);
+
 #ifdef __cplusplus
 }
 #endif
