@@ -324,13 +324,11 @@ impl<'a> Batch<'_, 'a> {
                 buffer.len().min((data.1.min(end) - offset) as usize)
             };
             let read = disk.read(file.fd, offset, &mut buffer[..length]).map_err(move_error)?;
-            // Regrowing a truncated file makes its holes again.
-            if hole_bytes == 0 || matches!(step.action, Action::Write(..)) {
-                let contents =
-                    Some(Contents { offset, hole_bytes, bytes: &buffer[..read], ..contents });
-                let (kind, payload) = Inverse::Value(Value { contents, ..value }).encode();
-                self.append(kind, &step.keys, &payload)?;
-            }
+            // A truncate's holes count too: a later write into one may have no record of its own.
+            let contents =
+                Some(Contents { offset, hole_bytes, bytes: &buffer[..read], ..contents });
+            let (kind, payload) = Inverse::Value(Value { contents, ..value }).encode();
+            self.append(kind, &step.keys, &payload)?;
             offset += hole_bytes + length as u64;
         }
         Ok(())

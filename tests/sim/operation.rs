@@ -49,6 +49,12 @@ impl Paths<'_> {
         self.under(is_directory)
     }
 
+    fn vacant(&mut self) -> String {
+        let names = [(); 4].map(|()| self.new_name());
+        let is_vacant = |name: &&String| !self.listing.iter().any(|(path, _)| path == *name);
+        names.iter().find(is_vacant).unwrap_or(&names[0]).clone()
+    }
+
     fn existing(&mut self, is_directory: Option<bool>) -> String {
         let is_directory = is_directory.filter(|_| self.rng.u8(..16) != 0);
         let fitting: Vec<_> = self
@@ -77,20 +83,20 @@ impl Op {
         let offset = if rng.bool() { rng.u64(..most_bytes) } else { rng.u64(..16) };
         let mode = rng.choice([0o644, 0o600, 0o755, 0o700, 0o4755, 0o555, 0o444, 0o750]).unwrap();
         let attribute = rng.choice(["user.one", "user.two"]).unwrap();
-        match rng.u8(..22) {
-            0..3 => Self::Create(paths.new_name(), data, mode),
+        match rng.u8(..if listing.iter().all(|(_, is_directory)| *is_directory) { 4 } else { 23 }) {
+            0..2 => Self::Create(paths.vacant(), data, mode),
             3 => Self::Replace(paths.existing(Some(false)), data),
             4..7 => Self::Write(paths.existing(Some(false)), offset, data),
-            7 => Self::Truncate(paths.existing(Some(false)), offset),
+            7 | 22 => Self::Truncate(paths.existing(Some(false)), offset),
             8..10 => Self::Chmod(paths.existing(None), mode),
             10 => Self::Chown(paths.existing(None), 1000 + rng.u32(..2), 1000 + rng.u32(..2)),
             11..14 => Self::Rename(paths.existing(None), paths.new_name()),
             14 => Self::Unlink(paths.existing(Some(false))),
-            15 => Self::Mkdir(paths.new_name(), rng.choice([0o755, 0o700, 0o777]).unwrap()),
+            2 | 15 => Self::Mkdir(paths.vacant(), rng.choice([0o755, 0o700, 0o777]).unwrap()),
             16 => Self::Rmdir(paths.existing(Some(true))),
-            17 => Self::Symlink(rng.choice(targets).unwrap().to_string(), paths.new_name()),
-            18 => Self::Link(paths.existing(Some(false)), paths.new_name()),
-            19..21 => {
+            17 => Self::Symlink(rng.choice(targets).unwrap().to_string(), paths.vacant()),
+            18 => Self::Link(paths.existing(Some(false)), paths.vacant()),
+            19 | 20 => {
                 Self::SetXattr(paths.existing(None), attribute, data[..data.len().min(20)].to_vec())
             }
             _ => Self::RemoveXattr(paths.existing(None), attribute),

@@ -42,7 +42,7 @@ impl World {
                     savepoints: vec![],
                 }),
                 Err(error) if error.kind() == ErrorKind::Full => {
-                    return self.decide(handle).and_then(|()| self.drain(handle));
+                    return if self.rng.bool() { self.decide(handle) } else { self.drain(handle) };
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -173,6 +173,9 @@ impl World {
             ops.push(Op::random(&mut self.rng, &listing, &["nowhere/x"], 1500));
             ops[ops.len() - 1].foresee(&mut listing);
         }
+        if self.rng.u8(..80) == 0 {
+            ops = self.bulk();
+        }
         self.trace(format_args!("  {}", operation::brief(&ops)));
         let failures = self.sim.state().failures;
         match operation::perform(&mut self.open[at].transaction, &ops) {
@@ -193,6 +196,16 @@ impl World {
             Err(error) => return Err(error.into()),
         }
         Ok(())
+    }
+
+    /// A batch so long that it syncs the whole file system.
+    fn bulk(&mut self) -> Vec<Op> {
+        let replace = |name: char| Op::Replace(name.into(), vec![self.rng.u8(1..); 3]);
+        let mut ops: Vec<Op> = ('w'..='z').map(replace).collect();
+        let write =
+            |name: char| Op::Write(name.into(), self.rng.u64(..600), vec![self.rng.u8(1..); 9]);
+        ops.extend(('w'..='z').cycle().take(28).map(write));
+        ops
     }
 
     fn roll_back_to(&mut self, at: usize) -> Step {

@@ -156,6 +156,15 @@ fn a_change_through_one_link_is_settled_through_another() {
 }
 
 #[test]
+fn a_write_into_a_hole_that_a_truncate_removed_is_undone() {
+    let place = Place::with(&["file"]);
+    fs::File::options().write(true).open(place.at("file")).unwrap().set_len(100_000).unwrap();
+    assert_undone(&place, |transaction| {
+        transaction.truncate("file", 2).and(transaction.write("file", 50_000, b"x"))
+    });
+}
+
+#[test]
 fn a_renamed_directory_whose_old_name_is_reused() {
     assert_undone(&Place::with(&["dir/", "dir/file"]), |transaction| {
         transaction.rename("dir", "moved")?;
