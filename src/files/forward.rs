@@ -402,6 +402,8 @@ impl<'a> Batch<'_, 'a> {
         identity.is_new = matches!(inverse, Inverse::Scratch(_));
         let (to, key) =
             (Place { parent_inode: then.parent_inode, path: &then.to }, keys::inode(engine, &stat));
+        // A new inode may have the number, and so the key, of one that a power cut took.
+        backward::settle(self.engine, key)?;
         let next = Step::new(
             then.name_keys.iter().copied().chain([key]).collect(),
             Inverse::Move([from, to], identity),

@@ -6,12 +6,13 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
 
 use smallvec::smallvec;
 
 use super::inverse::{Identity, Inverse, Place};
 use super::resolve::{Ending, Found, Stop, check_text};
-use super::step::{Action, Keys, Planner, Staged, Step, Then, irreversible};
+use super::step::{Action, Attributes, Keys, Planner, Staged, Step, Then, irreversible};
 use super::values::{CAPABILITIES, check_mode};
 use super::{Operation, keys};
 use crate::store::disk::{Change, Errno, File, FileType, Io, Open, Stat};
@@ -66,9 +67,8 @@ impl<'a> Planner<'_, 'a> {
         if old.is_some_and(|(_, key)| self.waiting.contains_key(&key)) {
             return Err(Stop::Round);
         }
-        let Some(staged) =
-            self.staged.take().filter(|staged| staged.built_for == (found.parent.key, found.stat))
-        else {
+        self.staged.as_ref().map_or(Ok(()), |staged| self.guard_new(staged.key))?;
+        let Some(staged) = self.take_staged(&found)? else {
             self.to_stage = Some(found);
             return Err(Stop::Stage);
         };
@@ -86,6 +86,37 @@ impl<'a> Planner<'_, 'a> {
         Ok(())
     }
 
+    /// The staged file, unless what it took after has changed. No key was held while it was built.
+    fn take_staged(&mut self, found: &Found) -> Result<Option<Staged>, Stop> {
+        let Some(staged) = &self.staged else { return Ok(None) };
+        let is_current = staged.built_for == (found.parent.key, found.stat)
+            && (staged.releases == self.engine.control().releases.load(SeqCst)
+                || staged.attributes == self.attributes_to_keep(found)?);
+        Ok(self.staged.take().filter(|_| is_current))
+    }
+
+    /// New contents do not keep capabilities, as after any write. The ACL goes last, since it may
+    /// take away the permission that setting the others needs.
+    fn attributes_to_keep(&self, found: &Found) -> Io<Attributes> {
+        let (disk, dir, name) = (&self.engine.disk, found.parent.fd, found.name());
+        let names = match found.stat.map(|_| disk.xattr(dir, name, None)) {
+            None | Some(Err(Errno::OPNOTSUPP)) => return Ok(Attributes::new()),
+            Some(names) => names?,
+        };
+        let mut attributes = Attributes::new();
+        for attribute in names
+            .split(|&byte| byte == 0)
+            .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
+        {
+            match disk.xattr(dir, name, Some(attribute)) {
+                Err(Errno::NODATA) => {}
+                value => attributes.push((attribute.to_vec(), value?)),
+            }
+        }
+        attributes.sort_by_key(|(attribute, _)| attribute == ACCESS_ACL);
+        Ok(attributes)
+    }
+
     /// Builds the file that `Stop::Stage` asked for. It is made in its own directory, so that it
     /// inherits that one's group and default ACL.
     pub fn stage(&mut self, operation: &Operation<'_>) -> Result<()> {
@@ -101,6 +132,12 @@ impl<'a> Planner<'_, 'a> {
         };
         let (engine, held) = (self.engine, self.new_held()?);
         let (disk, hold, name) = (&engine.disk, held.directory.fd, held.place().split().1);
+        let releases = engine.control().releases.load(SeqCst);
+        let attributes = match self.attributes_to_keep(&found) {
+            // Another transaction has just moved it, which planning again will find.
+            Err(Errno::NOENT) if disk.stat(found.parent.fd, found.name()).is_err() => return Ok(()),
+            attributes => attributes.map_err(move_error)?,
+        };
         let build = || -> Io<(Identity, Stat)> {
             let file = match File::open(
                 disk,
@@ -116,7 +153,7 @@ impl<'a> Planner<'_, 'a> {
             };
             disk.write(file.fd, 0, data)?;
             let stat = disk.stat(file.fd, b"")?;
-            found.stat.map_or(Ok(()), |old| self.take_after(&found, &old, &file, &stat))?;
+            found.stat.map_or(Ok(()), |old| self.take_after(&old, &attributes, &file, &stat))?;
             mode.map_or(Ok(()), |mode| disk.change(file.fd, b"", Change::Mode(mode)))?;
             Ok((Identity::of(&**disk, file.fd, b"", &stat), stat))
         };
@@ -132,42 +169,23 @@ impl<'a> Planner<'_, 'a> {
             identity,
             key: keys::inode(engine, &stat),
             built_for: (found.parent.key, found.stat),
+            attributes,
+            releases,
         });
         Ok(())
     }
 
     /// Gives a new file the owner and attributes of the one that it replaces.
-    fn take_after(&self, found: &Found, old: &Stat, file: &File, new: &Stat) -> Io<()> {
-        let (disk, dir, name) = (&self.engine.disk, found.parent.fd, found.name());
+    fn take_after(&self, old: &Stat, attributes: &Attributes, file: &File, new: &Stat) -> Io<()> {
+        let change = |change| self.engine.disk.change(file.fd, b"", change);
         if (old.uid, old.gid) != (new.uid, new.gid) {
-            disk.change(file.fd, b"", Change::Owner(old.uid, old.gid))?;
+            change(Change::Owner(old.uid, old.gid))?;
         }
-        let attributes = match disk.xattr(dir, name, None) {
-            Err(Errno::OPNOTSUPP) => return Ok(()),
-            attributes => attributes?,
-        };
-        match disk.change(file.fd, b"", Change::RemoveXattr(ACCESS_ACL)) {
+        match change(Change::RemoveXattr(ACCESS_ACL)) {
             Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
             failed => failed?,
         }
-        // New contents do not keep capabilities, as after any write. The ACL goes last, since it may
-        // take away the permission that setting the others needs.
-        let names = || {
-            attributes
-                .split(|&byte| byte == 0)
-                .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
-        };
-        for attribute in names()
-            .filter(|&name| name != ACCESS_ACL)
-            .chain(names().filter(|&name| name == ACCESS_ACL))
-        {
-            disk.change(
-                file.fd,
-                b"",
-                Change::SetXattr(attribute, &disk.xattr(dir, name, Some(attribute))?),
-            )?;
-        }
-        Ok(())
+        attributes.iter().try_for_each(|(name, value)| change(Change::SetXattr(name, value)))
     }
 
     pub fn mkdir(&mut self, path: &Path, mode: u32) -> Result<(), Stop> {

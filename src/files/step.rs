@@ -21,6 +21,9 @@ use crate::store::{Error, Result};
 
 pub(super) type Keys = SmallVec<[u64; 4]>;
 
+/// Extended attributes: names and values.
+pub(super) type Attributes = Vec<(Vec<u8>, Vec<u8>)>;
+
 pub(super) struct Step<'a> {
     pub keys: Keys,
     pub kind: u16,
@@ -107,6 +110,9 @@ pub(super) struct Staged {
     pub identity: Identity,
     pub key: u64,
     pub built_for: (u64, Option<Stat>),
+    pub attributes: Attributes,
+    /// The store's count of releases, before the attributes were read.
+    pub releases: u64,
 }
 
 /// The state in which one operation is planned.
@@ -167,6 +173,11 @@ impl Planner<'_, '_> {
             found.stat = Some(stat);
         }
         Ok((Identity::of(disk, found.parent.fd, found.name(), &stat), keys::inode(engine, &stat)))
+    }
+
+    /// A new inode may have the number, and so the key, of one that a power cut took.
+    pub fn guard_new(&self, key: u64) -> Result<(), Stop> {
+        guard(self.engine, self.writer.xid, self.waiting, key)
     }
 
     /// Stops unless nothing beneath the directory is waiting, or belongs to another transaction.

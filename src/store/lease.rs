@@ -61,7 +61,7 @@ impl Lease {
             return Ok(Leasing::Busy);
         }
         undoing.lessee = engine.process;
-        let undoing = *undoing;
+        let (undoing, head) = (*undoing, locked.chains()[2 * at + family as usize].head);
         drop(locked);
         let mut lease = Self {
             engine: engine.clone(),
@@ -77,7 +77,9 @@ impl Lease {
             payload: std::vec![[0; 2]],
         };
         // A prepared transaction's abort, or the mark of a lessee that died, may not be durable yet.
-        lease.finish_mark(slot.decided.max(undoing.mark + u64::from(undoing.mark != 0)))?;
+        // Nor may the newest records, and a half-done inverse is a change like any other.
+        let newest = undoing.mark.max(head);
+        lease.finish_mark(slot.decided.max(newest + u64::from(newest != 0)))?;
         Ok(Leasing::Held(lease))
     }
 

@@ -3,6 +3,7 @@
 //!
 //! `RESCIND_SEED=N cargo test --test sim random_runs` replays a run that the soak reports.
 
+mod bystander;
 mod disk;
 mod host;
 mod model;
@@ -133,6 +134,7 @@ fn a_full_disk_does_not_stop_rollback_or_recovery() {
 
 #[test]
 fn process_durability_owns_up_to_a_power_cut() {
+    let mut refusals = 0;
     for world in unfinished_run(0..300, Process, 40) {
         let (sim, setting) = (world.sim.after(Crash::PowerCut), world.judge.setting);
         let has_store =
@@ -144,8 +146,10 @@ fn process_durability_owns_up_to_a_power_cut() {
                 .and_then(|store| store.close())
                 .unwrap_or_else(|error| panic!("{:?}: {error}", world.script));
             setting.open(&sim).unwrap();
+            refusals += 1;
         }
     }
+    assert!(refusals > 5, "only {refusals} refusals");
 }
 
 fn own_bytes<T>(sim: &Sim, name: &str, visit: impl FnOnce(&mut [u8]) -> T) -> T {

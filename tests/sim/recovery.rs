@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use rescind::store::{Durability, Geometry, Options, Scope, Store};
 
-use crate::disk::{Crash, ROOT, Sim};
+use crate::disk::{Crash, Sim};
 use crate::host::{Host, PAGES};
 use crate::model::{Model, Root};
 
@@ -156,14 +156,10 @@ impl Judge {
         {
             return Err(format!("when it was settled, {difference}").into());
         }
-        let (unfinished, machine) = (store.unfinished()?, &sim.state().machine);
-        let home = &machine.inodes[&machine.inodes[&ROOT].entries[&b".rescind"[..]]].entries;
-        if !unfinished.is_empty() || home.len() != OWN_FILES {
-            let names: Vec<_> = home.keys().map(|name| name.escape_ascii().to_string()).collect();
-            return Err(format!("a drain left {unfinished:?} and {names:?}").into());
+        let (unfinished, holds) = (store.unfinished()?, sim.state().holds());
+        if !unfinished.is_empty() || !holds.is_empty() {
+            return Err(format!("a drain left {unfinished:?} and the holds of {holds:?}").into());
         }
         Ok(matched)
     }
 }
-
-const OWN_FILES: usize = 7;

@@ -6,6 +6,7 @@ use rescind::ErrorKind;
 use rescind::store::{Result, Scope, Store, Task};
 use rescind::undo::NewRecord;
 
+use crate::bystander::Bystander;
 use crate::host::{KIND_PAGES, PAGE_BYTES, PAGES};
 use crate::model::{Change, Root};
 use crate::operation::{self, Op};
@@ -33,6 +34,16 @@ fn has_page(changes: &[Change], keys: &[u64]) -> bool {
 impl World {
     pub fn step(&mut self) -> Step {
         let handle = self.rng.usize(..self.stores.len());
+        if self.judge.setting.is_power()
+            && self.rng.u8(..if self.bystander.is_some() { 4 } else { 30 }) == 0
+        {
+            self.trace(format_args!("bystander"));
+            self.bystander = match self.bystander.take() {
+                Some(bystander) => bystander.resume().then_some(bystander),
+                None => self.stores[handle].begin().ok().map(Bystander::start),
+            };
+            return Ok(());
+        }
         if self.open.is_empty() || (self.open.len() < 3 && self.rng.u8(..12) == 0) {
             match self.stores[handle].begin() {
                 Ok(transaction) => self.open.push(Open {
@@ -270,6 +281,13 @@ impl World {
 
     fn drain(&mut self, handle: usize) -> Step {
         self.host.settle(&self.stores[handle], Scope::Any, &mut self.rng)?;
-        Ok(self.stores[handle].drain()?)
+        let failures = self.sim.state().failures;
+        self.stores[handle].drain()?;
+        let (unfinished, state) = (self.stores[handle].unfinished()?, self.sim.state());
+        let is_needed = |xid: &u64| unfinished.iter().any(|found| found.xid == *xid);
+        match state.holds().iter().find(|xid| !is_needed(xid) && state.failures == failures) {
+            Some(xid) => Err(format!("a drain left the hold of {xid:#x}").into()),
+            None => Ok(()),
+        }
     }
 }

@@ -6,6 +6,7 @@ use fastrand::Rng;
 use rescind::ErrorKind;
 use rescind::store::{Durability, Geometry, Savepoint, Store, Transaction};
 
+use crate::bystander::Bystander;
 use crate::disk::{Crash, Plan, Sim, Synced};
 use crate::host::Host;
 use crate::model::{Change, Model, Root};
@@ -41,6 +42,7 @@ pub struct Open {
 }
 
 pub struct World {
+    pub bystander: Option<Bystander>,
     pub script: Script,
     pub rng: Rng,
     pub sim: Sim,
@@ -75,7 +77,9 @@ impl Script {
         let work = rng.choice([Work::Pages, Work::Files, Work::Files, Work::Both]).unwrap();
         let durability = if rng.u8(..4) == 0 { Durability::Process } else { Durability::Power };
         let failing = (0..rng.choice([0, 0, 3, 30]).unwrap()).map(|_| rng.u64(..2000)).collect();
-        Self { failing, ..Self::new(seed, work, durability) }
+        // A run that crashes only at its restarts gets much further in the same time.
+        let (crashes_everywhere, steps) = if rng.u8(..8) == 0 { (true, 80) } else { (false, 600) };
+        Self { failing, crashes_everywhere, steps, ..Self::new(seed, work, durability) }
     }
 
     pub fn try_run(&self) -> Result<World, Objection> {
@@ -115,6 +119,7 @@ impl World {
             open: Vec::new(),
             stores: Vec::new(),
             deciding: None,
+            bystander: None,
             first_calls: None,
             script,
             rng,
@@ -139,6 +144,7 @@ impl World {
         let (crash, allowed) = (*self.judge.setting.crashes().last().unwrap(), self.allowed());
         self.first_calls.get_or_insert(self.sim.state().calls);
         self.sim.state().plan = Plan::default();
+        self.bystander = None;
         self.judge.judge(&self.sim.after(crash), &allowed, 0).map(drop)
     }
 
@@ -203,6 +209,7 @@ impl World {
         let next = taken.map_or_else(|| self.sim.after(crash), |image| image.sim);
         self.first_calls.get_or_insert(self.sim.state().calls);
         self.sim.state().plan = Plan::default();
+        self.bystander = None;
         self.open.clear();
         self.stores.clear();
         next.state().failures = self.sim.state().failures;
@@ -213,6 +220,7 @@ impl World {
 
     /// Opens every handle again, and learns how any decision in doubt came out.
     fn reopen(&mut self) -> Result<(), Objection> {
+        self.bystander = None;
         self.open.clear();
         // An old handle that lingers makes the new ones join, and not recover.
         self.stores.truncate((self.rng.u8(..4) == 0).into());

@@ -6,9 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 
 use rescind::ErrorKind;
+use rescind::store::Store;
 
+use crate::child::killed_after;
 use crate::costs::peak_heap_bytes;
-use crate::place::{Place, kind};
+use crate::place::{Place, SMALL, kind, quiet};
 use crate::scenarios::assert_undone;
 
 #[test]
@@ -203,4 +205,38 @@ fn special_files_and_impossible_arguments_are_refused() {
     );
     transaction.commit().unwrap();
     place.tree().assert_is(&before);
+}
+
+#[test]
+fn a_missing_short_or_blank_store_file_gives_the_right_result_or_a_clear_error() {
+    let harms: [fn(&File, u64); 3] = [
+        |file, size| file.set_len(size / 2).unwrap(),
+        |file, _| file.set_len(0).unwrap(),
+        |file, size| file.set_len(0).and_then(|()| file.set_len(size)).unwrap(),
+    ];
+    for name in ["log", "index", "hint", "shared", "lock", "checkpoint.0", "checkpoint.1"] {
+        for (harm, is_killed) in (0..=harms.len()).flat_map(|harm| [(harm, false), (harm, true)]) {
+            let (place, options) = (Place::with(&["file"]), quiet().geometry(SMALL));
+            let work = |store: &Store| store.begin().unwrap().rename("file", "moved").unwrap();
+            if is_killed {
+                killed_after(&place, options, work)
+            } else {
+                work(&rescind::open(&place.root, options).unwrap())
+            }
+            let path = place.at(".rescind").join(name);
+            let file = File::options().write(true).open(&path).unwrap();
+            harms.get(harm).map_or_else(
+                || fs::remove_file(&path).unwrap(),
+                |harm| harm(&file, file.metadata().unwrap().len()),
+            );
+            match rescind::open(&place.root, quiet()).and_then(|store| store.drain()) {
+                Ok(()) => {
+                    assert!(place.at("file").exists(), "harm {harm} to {name} went unnoticed")
+                }
+                Err(error) => {
+                    assert_eq!((name, error.kind()), ("log", ErrorKind::Damaged), "{error}")
+                }
+            }
+        }
+    }
 }

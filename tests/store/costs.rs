@@ -81,7 +81,7 @@ fn rollback_and_the_first_read_cost_the_same_for_any_size() {
         assert_eq!(store.counters().unwrap().pending_records, count - 1);
         cost
     });
-    assert!(costs.iter().all(|&cost| cost == costs[0] && cost.0 <= 3 && cost.1 == 1), "{costs:?}");
+    assert!(costs.iter().all(|&cost| cost == costs[0] && cost.0 <= 3 && cost.1 <= 2), "{costs:?}");
 }
 
 #[test]

@@ -7,7 +7,8 @@ use rescind::store::disk::{
 };
 
 use super::contents::SECTOR_BYTES;
-use super::{Id, Machine, ROOT, Sim, State};
+use super::{Id, Machine, ROOT, Sim, State, Synced};
+use crate::bystander;
 
 const UMASK: u32 = 0o022;
 
@@ -112,6 +113,36 @@ impl State {
     }
 }
 
+impl Sim {
+    fn sync_now(&self, fd: Fd, reach: Reach, kind: Synced) -> Io<()> {
+        let (mut state, outcome) = self.alter("sync", false);
+        let (id, state) = (state.machine.find(fd, b"")?, &mut *state);
+        if !self.is_reliable && state.plan.ignored == Some(kind) {
+            return outcome;
+        }
+        let only = (reach != Reach::FileSystem).then_some(id);
+        for id in only.map_or_else(|| state.machine.inodes.keys().copied().collect(), |id| vec![id])
+        {
+            // The host is not told of a failure in its own file by someone else's sync.
+            if outcome.is_ok()
+                || !state.machine.inodes[&ROOT]
+                    .entries
+                    .get(&b"pages"[..])
+                    .is_some_and(|&pages| pages == id)
+            {
+                state.machine.inode(id).contents.sync(|| outcome.is_ok() || state.rng.bool());
+            }
+            if outcome.is_ok() && reach != Reach::Data {
+                state.machine.sync_attributes(id);
+            }
+        }
+        if outcome.is_ok() && reach != Reach::Data {
+            state.machine.sync_names(only);
+        }
+        outcome
+    }
+}
+
 impl Disk for Sim {
     fn open_root(&self, _: &[u8]) -> Io<(Fd, Vec<u8>)> {
         Ok((self.look()?.machine.open(ROOT), b"/root".to_vec()))
@@ -212,33 +243,16 @@ impl Disk for Sim {
     }
 
     fn sync(&self, fd: Fd, reach: Reach) -> Io<()> {
-        let (mut state, outcome) = self.alter("sync", false);
-        let (id, state) = (state.machine.find(fd, b"")?, &mut *state);
-        if !self.is_reliable
-            && state.plan.ignored.is_some_and(|kind| kind == state.kind_of_sync(id, reach))
-        {
-            return outcome;
-        }
-        let only = (reach != Reach::FileSystem).then_some(id);
-        for id in only.map_or_else(|| state.machine.inodes.keys().copied().collect(), |id| vec![id])
-        {
-            // The host is not told of a failure in its own file by someone else's sync.
-            if outcome.is_ok()
-                || !state.machine.inodes[&ROOT]
-                    .entries
-                    .get(&b"pages"[..])
-                    .is_some_and(|&pages| pages == id)
-            {
-                state.machine.inode(id).contents.sync(|| outcome.is_ok() || state.rng.bool());
+        let state = self.state();
+        let kind = state.kind_of_sync(state.machine.find(fd, b"")?, reach);
+        drop(state);
+        let pause = || {
+            if matches!(kind, Synced::Index | Synced::Checkpoint) {
+                bystander::pause()
             }
-            if outcome.is_ok() && reach != Reach::Data {
-                state.machine.sync_attributes(id);
-            }
-        }
-        if outcome.is_ok() && reach != Reach::Data {
-            state.machine.sync_names(only);
-        }
-        outcome
+        };
+        pause();
+        self.sync_now(fd, reach, kind).inspect(|()| pause())
     }
 
     fn map(&self, fd: Fd, offset: u64, size_bytes: usize) -> Io<NonNull<u8>> {

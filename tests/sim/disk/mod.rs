@@ -164,6 +164,15 @@ impl State {
         self.machine.inodes[home].entries.get(name.as_bytes()).copied()
     }
 
+    /// The transactions that have a hold.
+    pub fn holds(&self) -> Vec<u64> {
+        let home = &self.machine.inodes[&self.machine.inodes[&ROOT].entries[&b".rescind"[..]]];
+        home.entries
+            .keys()
+            .filter_map(|name| str::from_utf8(name.strip_prefix(b"hold-")?).ok()?.parse().ok())
+            .collect()
+    }
+
     fn kind_of_sync(&self, id: Id, reach: Reach) -> Synced {
         let is = |name| self.own_file(name) == Some(id);
         match reach {
