@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use rescind::ErrorKind;
 use rescind::store::{Durability, Geometry, Options, Result, Scope, Store, Transaction};
-use rescind::undo::NewRecord;
+use rescind::undo::{NewRecord, Record};
 
 use crate::child::{Child, counters, wait_until};
-use crate::place::{Place, SMALL};
+use crate::place::{Place, SMALL, quiet};
 
 const TELLERS: usize = 3;
 const ACCOUNTS: u64 = 12;
@@ -211,10 +211,71 @@ impl Bank {
     }
 }
 
+/// A process that only appends, or only confirms, is inside the shared mutex most of the time.
+fn kill_an_appender_and_a_drainer(place: &Place, done: &[AtomicU64; 2], rng: &mut Rng) -> usize {
+    let options = quiet().geometry(Geometry { segment_bytes: 4 << 10, ..SMALL });
+    let open = || rescind::open(&place.root, options.clone()).unwrap();
+    let (watcher, keys, [appended, confirmed]) =
+        (rng.bool().then(open), rng.choice([3, 500, u64::MAX]).unwrap(), done);
+    done.iter().for_each(|count| count.store(0, SeqCst));
+    let appender = Child::start(|| {
+        let mut transaction = open().begin().unwrap();
+        for number in 0u64.. {
+            transaction
+                .append(NewRecord::host(256, &[number % keys], &number.to_le_bytes()))
+                .unwrap();
+            appended.store(number + 1, SeqCst);
+        }
+    });
+    wait_until(|| appended.load(SeqCst) > 20);
+    appender.kill();
+    let number_of = |record: &Record<'_>| u64::from_le_bytes(record.payload().try_into().unwrap());
+    let drainer = Child::start(|| {
+        let store = open();
+        while let Some(batch) = store.pull(Scope::Any, 1).unwrap() {
+            let number = number_of(&batch.records()[0]);
+            batch.confirm(1).unwrap();
+            confirmed.store(number + 1, SeqCst);
+        }
+        std::thread::sleep(Duration::MAX);
+    });
+    wait_until(|| confirmed.load(SeqCst) != 0);
+    drainer.kill();
+
+    // What is left is every number below the last confirmed, or below the one being confirmed.
+    let (store, mut left) = (watcher.unwrap_or_else(open), Vec::new());
+    assert!(confirmed.load(SeqCst) <= appended.load(SeqCst) + 1);
+    for scope in [Scope::Key(rng.u64(..20)), Scope::Key(rng.u64(..20)), Scope::Any] {
+        while let Some(batch) = store.pull(scope, 64).unwrap() {
+            let count = batch.records().len();
+            left.extend(batch.records().iter().map(number_of));
+            batch.confirm(count).unwrap();
+        }
+        if let Scope::Key(key) = scope {
+            let expected =
+                (0..confirmed.load(SeqCst).saturating_sub(2)).filter(|number| number % keys == key);
+            assert!(
+                expected.count() <= left.iter().filter(|&number| number % keys == key).count(),
+                "key {key} is not settled"
+            );
+        }
+    }
+    left.sort_unstable();
+    assert!(
+        [1, 2].contains(&(confirmed.load(SeqCst) - left.len() as u64))
+            && left.iter().copied().eq(0..left.len() as u64)
+    );
+    assert_eq!(store.unfinished().unwrap(), []);
+    store.verify().unwrap();
+    2
+}
+
 fn kill_until(seed: u64, mut is_done: impl FnMut(usize) -> bool) -> usize {
     let (mut rng, mut kills) = (Rng::with_seed(seed), 0);
     let banks = [Durability::Process, Durability::Process, Durability::Power].map(Bank::new);
+    let (place, done) = (Place::new(), counters());
     while !is_done(kills) {
+        kills += kill_an_appender_and_a_drainer(&place, done, &mut rng);
         kills += rng.choice(&banks).unwrap().shift(&mut rng);
     }
     banks.iter().for_each(|bank| bank.audit(&bank.open(), &mut rng));
@@ -223,7 +284,7 @@ fn kill_until(seed: u64, mut is_done: impl FnMut(usize) -> bool) -> usize {
 
 #[test]
 fn nothing_is_lost_when_one_process_or_all_are_killed() {
-    kill_until(1, |kills| kills >= 300);
+    kill_until(1, |kills| kills >= 500);
 }
 
 /// Takes a fifth of the time, and leaves the rest to the simulator.

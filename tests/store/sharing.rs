@@ -8,7 +8,8 @@ use rescind::undo::NewRecord;
 
 use crate::child::{Child, counters, killed_after, wait_until};
 use crate::costs::{log_pages, pull_all};
-use crate::place::{Place, kind, quiet};
+use crate::operation::{self, Op};
+use crate::place::{Place, SMALL, kind, quiet};
 
 #[test]
 fn a_conflict_names_the_owner_and_leaves_the_transaction_usable() {
@@ -165,4 +166,34 @@ fn a_lost_index_is_built_again_from_the_log() {
         [Scope::Key(5), Scope::Key(6), Scope::Any].map(|scope| pull_all(&store, scope)),
         [0, 1, 2998]
     );
+}
+
+/// Threads race over the same few names while the workers drain. Whatever each was allowed to do,
+/// all of it rolls back.
+#[test]
+fn threads_that_race_and_roll_back_leave_nothing() {
+    let place = Place::with(&["a/", "a/a", "a/b/", "a/b/c", "b/", "b/a", "c", "d"]);
+    let before = place.tree();
+    let stores =
+        [(); 2].map(|()| rescind::open(&place.root, quiet().geometry(SMALL).worker(true)).unwrap());
+    let race = |seed: u64| {
+        let (mut rng, store) = (fastrand::Rng::with_seed(seed), &stores[seed as usize % 2]);
+        for _ in 0..1500 {
+            let (mut transaction, mut listing) = (store.begin().unwrap(), before.listing());
+            for _ in 0..rng.usize(1..6) {
+                let op = Op::random(&mut rng, &listing, &["a", "b/a"], 20_000);
+                match operation::perform(&mut transaction, std::slice::from_ref(&op)) {
+                    Ok(()) => op.foresee(&mut listing),
+                    Err(error) => assert!(
+                        matches!(error.kind(), ErrorKind::Io | ErrorKind::Conflict),
+                        "{error}"
+                    ),
+                }
+            }
+            transaction.rollback(rng.u8(..4) == 0).unwrap();
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || race(seed)))));
+    stores[0].drain().unwrap();
+    place.tree().assert_is(&before);
 }
