@@ -50,7 +50,7 @@ impl<'a> Planner<'_, 'a> {
     }
 
     pub fn replace(&mut self, path: &Path) -> Result<(), Stop> {
-        let found = self.resolve(path, true)?;
+        let found = self.resolve(path, !path.as_os_str().as_bytes().ends_with(b"/"))?;
         match found.stat.map(|stat| stat.file_type) {
             _ if found.ending != Ending::Name || found.is_directory() => Err(Errno::ISDIR.into()),
             None | Some(FileType::Regular) => self.place_staged(found),

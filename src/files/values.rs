@@ -53,6 +53,9 @@ impl<'a> Planner<'_, 'a> {
     fn target(&mut self, path: &Path) -> Result<Found, Stop> {
         let found = self.resolve(path, true)?;
         found.existing()?;
+        if found.path.is_empty() {
+            return Err(outside("the root itself cannot be changed").into());
+        }
         Ok(found)
     }
 
@@ -124,7 +127,7 @@ impl<'a> Planner<'_, 'a> {
         if i64::try_from(start).is_err() {
             return Err(Errno::INVAL.into());
         }
-        let (engine, found) = (self.engine, self.target(path)?);
+        let (engine, found) = (self.engine, self.resolve(path, true)?);
         let stat = found.existing()?;
         match stat.file_type {
             FileType::Regular => {}
@@ -187,9 +190,6 @@ impl<'a> Planner<'_, 'a> {
         before: Before<'_>,
         action: Action<'a>,
     ) -> Result<&mut Step<'a>, Stop> {
-        if found.path.is_empty() {
-            return Err(outside("the root itself cannot be changed").into());
-        }
         let (identity, key) = self.claim(&mut found)?;
         let stat = found.existing()?;
         if stat.mode & SETGID != 0 && stat.uid == self.engine.disk.user() {

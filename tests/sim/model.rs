@@ -171,7 +171,7 @@ impl Root {
             Op::Chown(path, uid, gid) => {
                 let Node { file_type, attributes, .. } = self.at(path);
                 (attributes.uid, attributes.gid) = (*uid, *gid);
-                attributes.mode &= if *file_type == FileType::Regular { !0o4000 } else { !0 };
+                attributes.mode &= if *file_type == FileType::Regular { !0o6000 } else { !0 };
             }
             Op::SetXattr(path, name, value) => {
                 drop(self.at(path).attributes.xattrs.insert(name.as_bytes().into(), value.clone()))

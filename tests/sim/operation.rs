@@ -6,6 +6,9 @@ use fastrand::Rng;
 use rescind::files::Operation;
 use rescind::store::{Result, Transaction};
 
+const MODES: [u32; 12] =
+    [0o755, 0o644, 0o600, 0o700, 0o4755, 0o2775, 0o1777, 0o555, 0o444, 0o300, 0o200, 0];
+
 #[derive(Clone, Debug)]
 pub enum Op {
     Create(String, Vec<u8>, u32),
@@ -24,9 +27,20 @@ pub enum Op {
     RemoveXattr(String, &'static str),
 }
 
+/// How awkward the operations may be.
+pub struct Variety {
+    /// What a symbolic link may say.
+    pub targets: &'static [&'static str],
+    /// What is now and then put at the end of a path.
+    pub endings: &'static [&'static str],
+    /// Offsets and lengths stay below this.
+    pub most_bytes: u64,
+}
+
 /// Draws paths, mostly of the sort that an operation needs.
 struct Paths<'a> {
     rng: Rng,
+    endings: &'a [&'a str],
     /// Each existing path, and whether it is a directory.
     listing: &'a [(String, bool)],
 }
@@ -46,7 +60,12 @@ impl Paths<'_> {
 
     fn new_name(&mut self) -> String {
         let is_directory = (self.rng.u8(..16) != 0).then_some(true);
-        self.under(is_directory)
+        let path = self.under(is_directory);
+        self.spell(path)
+    }
+
+    fn spell(&mut self, path: String) -> String {
+        path + self.rng.choice(self.endings).filter(|_| self.rng.u8(..12) == 0).unwrap_or(&"")
     }
 
     fn vacant(&mut self) -> String {
@@ -63,25 +82,20 @@ impl Paths<'_> {
             .filter(|(_, is)| is_directory.is_none_or(|wanted| *is == wanted))
             .collect();
         match self.rng.choice(fitting).filter(|_| self.rng.u8(..16) != 0) {
-            Some((path, _)) => path.clone(),
+            Some((path, _)) => self.spell(path.clone()),
             None => self.new_name(),
         }
     }
 }
 
 impl Op {
-    /// `targets` are what a symbolic link may say, and offsets stay below `most_bytes`.
-    pub fn random(
-        rng: &mut Rng,
-        listing: &[(String, bool)],
-        targets: &[&str],
-        most_bytes: u64,
-    ) -> Self {
-        let mut paths = Paths { rng: rng.fork(), listing };
+    pub fn random(rng: &mut Rng, listing: &[(String, bool)], variety: &Variety) -> Self {
+        let Variety { targets, endings, most_bytes } = *variety;
+        let mut paths = Paths { rng: rng.fork(), endings, listing };
         let length = if rng.u8(..6) == 0 { rng.u64(1..most_bytes) } else { rng.u64(1..24) };
         let data = vec![rng.u8(1..); length as usize];
         let offset = if rng.bool() { rng.u64(..most_bytes) } else { rng.u64(..16) };
-        let mode = rng.choice([0o644, 0o600, 0o755, 0o700, 0o4755, 0o555, 0o444, 0o750]).unwrap();
+        let mode = MODES[rng.usize(..2 * MODES.len()).saturating_sub(MODES.len())];
         let attribute = rng.choice(["user.one", "user.two"]).unwrap();
         match rng.u8(..if listing.iter().all(|(_, is_directory)| *is_directory) { 4 } else { 23 }) {
             0..2 => Self::Create(paths.vacant(), data, mode),
@@ -92,7 +106,7 @@ impl Op {
             10 => Self::Chown(paths.existing(None), 1000 + rng.u32(..2), 1000 + rng.u32(..2)),
             11..14 => Self::Rename(paths.existing(None), paths.new_name()),
             14 => Self::Unlink(paths.existing(Some(false))),
-            2 | 15 => Self::Mkdir(paths.vacant(), rng.choice([0o755, 0o700, 0o777]).unwrap()),
+            2 | 15 => Self::Mkdir(paths.vacant(), mode),
             16 => Self::Rmdir(paths.existing(Some(true))),
             17 => Self::Symlink(rng.choice(targets).unwrap().to_string(), paths.vacant()),
             18 => Self::Link(paths.existing(Some(false)), paths.vacant()),

@@ -9,9 +9,12 @@ use rescind::undo::NewRecord;
 use crate::bystander::Bystander;
 use crate::host::{KIND_PAGES, PAGE_BYTES, PAGES};
 use crate::model::{Change, Root};
-use crate::operation::{self, Op};
+use crate::operation::{self, Op, Variety};
 use crate::recovery::Objection;
 use crate::world::{Open, Work, World};
+
+/// The model follows no links and knows one spelling of each path.
+const VARIETY: Variety = Variety { targets: &["nowhere/x"], endings: &[], most_bytes: 1500 };
 
 type Step = Result<(), Objection>;
 
@@ -181,7 +184,7 @@ impl World {
             (self.rng.choice([1, 1, 1, 2, 3, 5]).unwrap(), self.sim.state().machine.now);
         let (mut listing, mut ops) = (Root::read(&self.sim).listing(), Vec::new());
         for _ in 0..count {
-            ops.push(Op::random(&mut self.rng, &listing, &["nowhere/x"], 1500));
+            ops.push(Op::random(&mut self.rng, &listing, &VARIETY));
             ops[ops.len() - 1].foresee(&mut listing);
         }
         if self.rng.u8(..80) == 0 {

@@ -165,7 +165,9 @@ fn another_programs_file_is_never_destroyed() {
         ("file", |transaction| transaction.replace("file", b"ours")),
         ("dir/theirs", |transaction| transaction.mkdir("dir", 0o755)),
     ];
-    for (path, work) in works {
+    for ((path, work), expected_originals) in
+        works.into_iter().zip([&[][..], &[], &[], &["file"], &[]])
+    {
         let place = Place::with(&["file"]);
         let store = place.open();
         let mut transaction = store.begin().unwrap();
@@ -176,6 +178,14 @@ fn another_programs_file_is_never_destroyed() {
         assert!(error.kind() == ErrorKind::Unrestored && error.path().is_some(), "{error}");
         assert_eq!(place.read(path), "theirs");
         assert!(store.unfinished().unwrap()[0].is_stuck);
+
+        assert_eq!(kind(store.abandon("elsewhere")), ErrorKind::NotFound);
+        let kept = store.abandon(error.path().unwrap()).unwrap();
+        store.drain().unwrap();
+        assert_eq!((&*place.read(path), store.unfinished().unwrap()), ("theirs", vec![]));
+        let originals: Vec<_> =
+            kept.iter().map(|kept| fs::read_to_string(place.at(kept)).unwrap()).collect();
+        assert_eq!(originals, expected_originals);
     }
 }
 

@@ -91,7 +91,7 @@ fn xattrs_of(path: &Path) -> BTreeMap<Vec<u8>, Vec<u8>> {
     let size = rustix::fs::llistxattr(path, &mut names).unwrap();
     let value_of = |name: &[u8]| {
         let mut value = [0; 512];
-        let size = rustix::fs::lgetxattr(path, name, &mut value).unwrap();
+        let size = rustix::fs::lgetxattr(path, name, &mut value).unwrap_or(0);
         (name.to_vec(), value[..size].to_vec())
     };
     names[..size].split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(value_of).collect()
@@ -99,8 +99,11 @@ fn xattrs_of(path: &Path) -> BTreeMap<Vec<u8>, Vec<u8>> {
 
 impl Tree {
     fn walk(&mut self, root: &Path, dir: &Path) {
-        let mut names: Vec<_> =
-            fs::read_dir(root.join(dir)).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        let mut names: Vec<_> = fs::read_dir(root.join(dir))
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().file_name())
+            .collect();
         names.sort();
         for path in names
             .into_iter()
@@ -108,7 +111,7 @@ impl Tree {
             .filter(|path| path != Path::new(".rescind"))
         {
             let full = root.join(&path);
-            // Without root, a directory that cannot be searched hides what it holds.
+            // Without root, what cannot be read or searched stays hidden.
             let Ok(stat) = fs::symlink_metadata(&full) else { continue };
             let bytes = match fs::read_link(&full) {
                 Ok(target) => target.into_os_string().into_encoded_bytes(),
@@ -167,7 +170,7 @@ pub struct Place {
     pub root: PathBuf,
     mounts: Vec<PathBuf>,
     /// Holds the root, so that a test has an outside of its own.
-    pub outside: tempfile::TempDir,
+    _outside: tempfile::TempDir,
 }
 
 impl Place {
@@ -175,7 +178,7 @@ impl Place {
         let outside = tempfile::tempdir().unwrap();
         let root = outside.path().canonicalize().unwrap().join("root");
         fs::create_dir(&root).unwrap();
-        Self { root, mounts: Vec::new(), outside }
+        Self { root, mounts: Vec::new(), _outside: outside }
     }
 
     /// Each path is a file that holds its own name, or a directory if it ends in a slash.
@@ -231,10 +234,20 @@ impl Place {
     }
 }
 
+/// Lets an ordinary user remove the tree.
+fn open_up(dir: &Path) {
+    let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|found| found.is_dir()))
+        .for_each(|entry| open_up(&entry.path()));
+}
+
 impl Drop for Place {
     fn drop(&mut self) {
         for path in self.mounts.iter().rev() {
             let _ = Command::new("umount").arg("--lazy").arg(path).status();
         }
+        open_up(&self.root);
     }
 }

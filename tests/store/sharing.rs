@@ -10,6 +10,7 @@ use crate::child::{Child, counters, killed_after, wait_until};
 use crate::costs::{log_pages, pull_all};
 use crate::operation::{self, Op};
 use crate::place::{Place, SMALL, kind, quiet};
+use crate::twin::VARIETY;
 
 #[test]
 fn a_conflict_names_the_owner_and_leaves_the_transaction_usable() {
@@ -181,11 +182,17 @@ fn threads_that_race_and_roll_back_leave_nothing() {
         for _ in 0..1500 {
             let (mut transaction, mut listing) = (store.begin().unwrap(), before.listing());
             for _ in 0..rng.usize(1..6) {
-                let op = Op::random(&mut rng, &listing, &["a", "b/a"], 20_000);
+                let op = Op::random(&mut rng, &listing, &VARIETY);
                 match operation::perform(&mut transaction, std::slice::from_ref(&op)) {
                     Ok(()) => op.foresee(&mut listing),
                     Err(error) => assert!(
-                        matches!(error.kind(), ErrorKind::Io | ErrorKind::Conflict),
+                        matches!(
+                            error.kind(),
+                            ErrorKind::Io
+                                | ErrorKind::Conflict
+                                | ErrorKind::OutsideRoot
+                                | ErrorKind::Irreversible
+                        ),
                         "{error}"
                     ),
                 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 
 use fastrand::Rng;
 use rescind::ErrorKind;
@@ -10,36 +10,38 @@ use rescind::store::{Durability, Store, Transaction};
 use rustix::fs::XattrFlags;
 
 use crate::child::killed_after;
-use crate::operation::{self, Op};
+use crate::operation::{self, Op, Variety};
 use crate::place::{Place, SMALL, Tree, USER, as_user, can, is_root, quiet};
+
+pub const VARIETY: Variety = Variety {
+    targets: &["a", "b", "c/", "b/a", "../a", "./d"],
+    endings: &["/", "/", "/.", "/..", "/../a"],
+    most_bytes: 100_000,
+};
 
 /// What `replace` stands for: a new file that takes over from the old one, wherever a link leads.
 fn replace_directly(twin: &Place, path: &str, data: &[u8]) -> io::Result<()> {
-    use std::os::unix::fs::MetadataExt;
     let mut path = twin.at(path);
-    for _ in 0..40 {
-        path = fs::read_link(&path).map_or(path.clone(), |target| path.with_file_name(target));
+    let old = match fs::metadata(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return fs::write(path, data),
+        Ok(old) if old.is_file() => old,
+        _ => return File::create(path).map(drop),
+    };
+    path = path.canonicalize()?;
+    let (new, mut names, mut value) = (path.with_file_name("new"), [0; 64], [0; 64]);
+    let size = rustix::fs::listxattr(&path, &mut names)?;
+    let mut xattrs = Vec::new();
+    for name in names[..size].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        let size = rustix::fs::getxattr(&path, name, &mut value)?;
+        xattrs.push((name, value[..size].to_vec()));
     }
-    let (old, new) = (fs::metadata(&path), twin.outside.path().join("new"));
     fs::write(&new, data)?;
-    match old {
-        Ok(old) if old.is_file() => {
-            for name in ["user.one", "user.two"] {
-                let mut value = [0; 64];
-                if let Ok(size) = rustix::fs::getxattr(&path, name, &mut value) {
-                    rustix::fs::setxattr(&new, name, &value[..size], XattrFlags::empty())?;
-                }
-            }
-            std::os::unix::fs::chown(&new, Some(old.uid()), Some(old.gid()))?;
-            fs::set_permissions(&new, old.permissions())?;
-        }
-        Ok(_) => return fs::remove_file(&new).and(Err(io::Error::from_raw_os_error(libc::EISDIR))),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            return fs::remove_file(&new).and(Err(error));
-        }
-        Err(_) => {}
-    }
-    fs::rename(&new, path).inspect_err(|_| fs::remove_file(&new).unwrap())
+    xattrs.iter().try_for_each(|(name, value)| {
+        rustix::fs::setxattr(&new, *name, value, XattrFlags::empty())
+    })?;
+    std::os::unix::fs::chown(&new, Some(old.uid()), Some(old.gid()))?;
+    fs::set_permissions(&new, old.permissions())?;
+    fs::rename(&new, path)
 }
 
 fn directly(twin: &Place, op: &Op) -> io::Result<()> {
@@ -69,6 +71,15 @@ fn directly(twin: &Place, op: &Op) -> io::Result<()> {
     }
 }
 
+/// Where two objections apply, kernels differ on which a rename with a trailing slash gives first.
+/// A replace is no system call.
+fn has_one_errno(op: &Op) -> bool {
+    match op {
+        Op::Rename(old, new) => !old.ends_with('/') && !new.ends_with('/'),
+        _ => !matches!(op, Op::Replace(..)),
+    }
+}
+
 struct Twins {
     rng: Rng,
     real: Place,
@@ -81,8 +92,7 @@ impl Twins {
     /// The twin cannot roll back, so it is made again.
     fn forget_after(&mut self, kept: usize) {
         self.history.truncate(kept);
-        let old = std::mem::replace(&mut self.twin, Place::new());
-        as_user(0, || drop(old));
+        self.twin = Place::new();
         self.history.iter().for_each(|op| directly(&self.twin, op).unwrap());
     }
 
@@ -90,12 +100,7 @@ impl Twins {
         let (before, kept) = (self.real.tree(), self.history.len());
         let (mut listing, mut ops) = (before.listing(), Vec::new());
         for _ in 0..self.rng.choice([1, 1, 1, 1, 2, 4]).unwrap() {
-            ops.push(Op::random(
-                &mut self.rng,
-                &listing,
-                &["a", "b", "c", "b/a", "../a", "./d"],
-                100_000,
-            ));
+            ops.push(Op::random(&mut self.rng, &listing, &VARIETY));
             ops[ops.len() - 1].foresee(&mut listing);
         }
         let result = operation::perform(transaction, &ops);
@@ -111,10 +116,16 @@ impl Twins {
                 let expected = ops.iter().try_for_each(|op| {
                     directly(&self.twin, op).map(|()| self.history.push(op.clone()))
                 });
+                let failed = self.history.len() - kept;
                 assert_eq!(
-                    result.clone().map_err(|error| error.errno()),
-                    expected.map_err(|error| error.raw_os_error())
+                    result.as_ref().err().map(|error| error.operation()),
+                    expected.as_ref().err().map(|_| Some(failed))
                 );
+                if let (Err(error), Err(expected), true) =
+                    (&result, expected, ops.get(failed).is_some_and(has_one_errno))
+                {
+                    assert_eq!(error.errno(), expected.raw_os_error());
+                }
             }
         }
         if result.is_ok() {
@@ -213,7 +224,6 @@ impl Twins {
             twins.check_undone(&store, &before);
             twins.forget_after(kept);
         }
-        as_user(0, || drop(twins));
     }
 }
 

@@ -8,7 +8,7 @@ use rescind::store::disk::{
 
 use super::contents::SECTOR_BYTES;
 use super::{Id, Machine, ROOT, Sim, State, Synced};
-use crate::bystander;
+use crate::{bystander, host};
 
 const UMASK: u32 = 0o022;
 
@@ -124,12 +124,7 @@ impl Sim {
         for id in only.map_or_else(|| state.machine.inodes.keys().copied().collect(), |id| vec![id])
         {
             // The host is not told of a failure in its own file by someone else's sync.
-            if outcome.is_ok()
-                || !state.machine.inodes[&ROOT]
-                    .entries
-                    .get(&b"pages"[..])
-                    .is_some_and(|&pages| pages == id)
-            {
+            if outcome.is_ok() || state.machine.inodes[&ROOT].entries.get(host::FILE) != Some(&id) {
                 state.machine.inode(id).contents.sync(|| outcome.is_ok() || state.rng.bool());
             }
             if outcome.is_ok() && reach != Reach::Data {
