@@ -161,10 +161,15 @@ impl<'a> Batch<'_, 'a> {
                 is_preliminary: false,
             };
             let held = engine.control().files.lock()?;
-            let planned = planner.plan_steadily(operation);
+            let mut planned = planner.plan_steadily(operation);
             let held = planned.is_ok().then_some(held);
             if matches!(planned, Err(Stop::Stage)) {
-                planner.stage(operation)?;
+                match planner.stage(operation) {
+                    Err(error) if error.kind() == ErrorKind::Io => {
+                        planned = Err(Stop::Failed(error))
+                    }
+                    built => built?,
+                }
             }
             let Planner { step, touched, is_preliminary, .. } = planner;
             staged = planner.staged;

@@ -235,7 +235,7 @@ impl<'a> Planner<'_, 'a> {
             smallvec![found.name_key(), key],
             Inverse::Move([held.place(), found.place()], identity),
         );
-        self.touched.push(found);
+        self.touched.extend([source, found]);
         Ok(())
     }
 
