@@ -24,7 +24,7 @@ LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_cor
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: $(LIBRARIES)
+all: $(LIBRARIES) build/bin/rescind
 
 # Cargo's archive would replace the host's libm functions and collide with any other Rust archive.
 # This keeps what the exports reach, as one object whose only global symbols are rescind_*.
@@ -50,6 +50,10 @@ build/lib/librescind_core.a: $(RUST_SOURCES)
 	    --crate-type staticlib -- --cfg rescind_core_archive
 	$(call seal_archive,$(CARGO_TARGET_DIR)/core/librescind.a,$@)
 
+build/bin/rescind: $(RUST_SOURCES)
+	$(CARGO) build --release --bin rescind
+	install -D -m 755 $(CARGO_TARGET_DIR)/release/rescind $@
+
 build/rescind.h: build.rs $(wildcard src/ffi/*.rs)
 	@mkdir -p build
 	touch build.rs
@@ -60,6 +64,7 @@ header: build/rescind.h
 
 install: all
 	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(LIBDIR)/pkgconfig"
+	install -D -m 755 build/bin/rescind "$(DESTDIR)$(PREFIX)/bin/rescind"
 	install -m 644 include/rescind.h "$(DESTDIR)$(PREFIX)/include"
 	install -m 644 build/lib/librescind.a build/lib/librescind_core.a "$(DESTDIR)$(LIBDIR)"
 	install -m 755 build/lib/$(SONAME) "$(DESTDIR)$(LIBDIR)"
@@ -86,7 +91,7 @@ test-header: build/rescind.h
 
 test-python: all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
-	    $(PYTHON) -m unittest discover -s bindings/python/tests
+	    PATH="$(CURDIR)/build/bin:$$PATH" $(PYTHON) -m unittest discover -s bindings/python/tests
 
 soak: SOAK = $(CARGO) test --release --quiet --no-default-features --features std --test sim --test store
 soak:

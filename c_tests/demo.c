@@ -1,4 +1,5 @@
 /* Truncates a relation in a real PostgreSQL pool, rolls a chain back, and times the scan. */
+#include "scratch.h"
 #include "skewed_pool.h"
 #include "timing.h"
 
@@ -128,9 +129,45 @@ static void time_beside_native_c(void) {
     free(index), free_pool(&p);
 }
 
+static void recover_from_a_kill(void) {
+    enum { FILES = 2000 };
+    char *root = enter_scratch(), name[16];
+    for (int i = 0; i < FILES; i++) sprintf(name, "%d.conf", i), put_file(name, "old", 3);
+    fflush(stdout);
+    pid_t child = fork();
+    if (child == 0) {
+        rescind_transaction *transaction;
+        CHECK_STORE(rescind_store_begin(open_store(RESCIND_DURABILITY_PROCESS, 0), &transaction, NULL));
+        rescind_file_operation replace = {
+            .kind = RESCIND_FILE_REPLACE, .path = name, .data = "new", .data_bytes = 3};
+        for (int i = 0; i < FILES; i++) {
+            sprintf(name, "%d.conf", i);
+            CHECK_STORE(rescind_transaction_apply(transaction, &replace, 1));
+        }
+        raise(SIGKILL);
+    }
+    await_kill(child);
+    CHECK(file_holds("0.conf", "new"));
+
+    double start = now_seconds();
+    rescind_store *store = open_store(RESCIND_DURABILITY_PROCESS, 0);
+    CHECK_STORE(rescind_store_settle(store, "0.conf"));
+    CHECK(file_holds("0.conf", "old"));
+    double first_read = now_seconds() - start;
+    CHECK_STORE(rescind_store_drain(store));
+    double drained = now_seconds() - start;
+    for (int i = 0; i < FILES; i++) sprintf(name, "%d.conf", i), CHECK(file_holds(name, "old"));
+    printf("files: a transaction replaced %d files and was killed. The store opened and gave the\n"
+           "  first one back in %.2f ms, and had restored them all after %.0f ms.\n",
+           FILES, first_read * 1e3, drained * 1e3);
+    CHECK_STORE(rescind_store_close(store));
+    leave_scratch(root);
+}
+
 int main(void) {
     truncate_in_a_real_pool();
     roll_a_chain_back();
+    recover_from_a_kill();
     time_beside_native_c();
     return 0;
 }

@@ -35,9 +35,8 @@ class CargoHook(BuildHookInterface[Any]):
         else:
             build_data["force_include"][str(library)] = f"rescind/{SONAME}"
 
-        if (root / "src/bin/rescind/main.rs").exists():
-            run_cargo("build", "--bin", "rescind")
-            build_data["shared_scripts"][str(target / "release/rescind")] = "rescind"
+        run_cargo("build", "--bin", "rescind")
+        build_data["shared_scripts"][str(target / "release/rescind")] = "rescind"
 
         # ctypes ties the wheel to a platform, but to no version of Python.
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")

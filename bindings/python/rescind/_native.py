@@ -49,9 +49,14 @@ class Status(IntEnum):
 
 
 class Error(Exception):
-    """A failure in rescind. `status` says which."""
+    """A failure that is neither a bad argument nor a system call's.
+
+    `status` says which. `path` and `offset` give its place, where it has one.
+    """
 
     __module__ = "rescind"
+    path: str | None = None
+    offset: int | None = None
 
     def __init__(self, message: str, status: Status = Status.INTERNAL) -> None:
         super().__init__(message)
@@ -59,11 +64,21 @@ class Error(Exception):
 
 
 class Conflict(Error):
-    """Another transaction owns the key."""
+    """Another transaction owns the key. In a store, `owner` is its xid."""
+
+    __module__ = "rescind"
+    owner: int | None = None
+
+    def __init__(self, message: str, status: Status = Status.CONFLICT) -> None:
+        super().__init__(message, status)
+
+
+class OutsideRoot(Error, ValueError):
+    """The path leads outside the store's root, or into `.rescind`."""
 
     __module__ = "rescind"
 
-    def __init__(self, message: str, status: Status = Status.CONFLICT) -> None:
+    def __init__(self, message: str, status: Status = Status.OUTSIDE_ROOT) -> None:
         super().__init__(message, status)
 
 
@@ -97,6 +112,7 @@ _BAD_ARGUMENTS = {
     Status.LIMIT,
     Status.GID_TOO_LONG,
 }
+_SUBCLASSES: dict[int, type[Error]] = {Status.CONFLICT: Conflict, Status.OUTSIDE_ROOT: OutsideRoot}
 
 
 def describe(status: int) -> str:
@@ -108,7 +124,7 @@ def exception(status: int, message: str) -> Exception:
     """ValueError where the caller's arguments are at fault, and otherwise an Error."""
     if status in _BAD_ARGUMENTS:
         return ValueError(message)
-    return (Conflict if status == Status.CONFLICT else Error)(message, Status(status))
+    return _SUBCLASSES.get(status, Error)(message, Status(status))
 
 
 def check(status: int, context: str = "") -> None:
@@ -134,6 +150,20 @@ def u32(value: SupportsIndex, name: str) -> int:
 
 def u64(value: SupportsIndex, name: str) -> int:
     return unsigned(value, 64, name)
+
+
+MAX_GID_BYTES = 200
+
+
+def gid_bytes(gid: str) -> bytes:
+    if not isinstance(gid, str):
+        raise TypeError(f"gid must be a str, not {type(gid).__name__}")
+    # One character too many is enough to be refused, however long the rest is.
+    return str.encode(gid[: MAX_GID_BYTES + 1], "utf-8", "surrogateescape")
+
+
+def gid_text(gid: bytes) -> str:
+    return gid.decode("utf-8", "surrogateescape")
 
 
 class Uncopyable:
@@ -195,6 +225,9 @@ class View(Uncopyable):
         self.size_bytes: int = buffer.len
         _release_buffer(buffer)
         self._memory = memory
+
+    def to_bytes(self) -> bytes:
+        return self._memory.tobytes()
 
     def __enter__(self) -> View:
         return self

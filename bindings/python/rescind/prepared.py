@@ -13,6 +13,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from rescind import _native
+from rescind._native import MAX_GID_BYTES, gid_bytes, gid_text
 from rescind._native import Status, View, check, function, u64
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ _NONE = (1 << 64) - 1
 _LINE_BYTES = 1024
 _SPILL_HEADER_BYTES = 48
 _SPILL_RECORD_BYTES = 40
-_MAX_GID_BYTES = 200
 
 
 class _Entry(ctypes.Structure):
@@ -118,24 +118,17 @@ def _line(format_line: Callable[..., int], value: Any) -> str:
     return line.value.decode()
 
 
-def _encode(gid: str) -> bytes:
-    if not isinstance(gid, str):
-        raise TypeError(f"gid must be a str, not {type(gid).__name__}")
-    # One character too many is enough to be refused, however long the rest is.
-    return str.encode(gid[: _MAX_GID_BYTES + 1], "utf-8", "surrogateescape")
-
-
 def _from_c(entry: _Entry) -> Entry:
-    gid = bytes(entry.gid)[: entry.gid_size].decode("utf-8", "surrogateescape")
+    gid = gid_text(bytes(entry.gid)[: entry.gid_size])
     return Entry(entry.xid, gid, entry.start, entry.end, entry.host_word, Stage(entry.stage))
 
 
 def _to_c(entry: Entry) -> _Entry:
     if not isinstance(entry, Entry):
         raise TypeError(f"expected an Entry, not {type(entry).__name__}")
-    gid = _encode(entry.gid)
+    gid = gid_bytes(entry.gid)
     numbers = (u64(getattr(entry, name), name) for name in ("xid", "start", "end", "host_word"))
-    return _Entry(*numbers, Stage(entry.stage), len(gid), tuple(gid[:_MAX_GID_BYTES]))
+    return _Entry(*numbers, Stage(entry.stage), len(gid), tuple(gid[:MAX_GID_BYTES]))
 
 
 def _check_file(status: int, error_offset: c_uint64) -> None:
@@ -197,13 +190,13 @@ class PreparedTable(_native.Uncopyable):
             return call(memory.address, *arguments)
 
     def _admit(self, call: Callable[..., int], entry: Entry) -> None:
-        xid, gid = u64(entry.xid, "xid"), _encode(entry.gid)
+        xid, gid = u64(entry.xid, "xid"), gid_bytes(entry.gid)
         start, end = u64(entry.start, "start"), u64(entry.end, "end")
         if start > end:
             raise ValueError(f"start ({start}) is past end ({end})")
         host_word = u64(entry.host_word, "host_word")
         if status := self._call(call, xid, gid, len(gid), start, end, host_word, entry.stage):
-            check(status, f"cannot add transaction {xid} ({entry.gid[:_MAX_GID_BYTES]!r})")
+            check(status, f"cannot add transaction {xid} ({entry.gid[:MAX_GID_BYTES]!r})")
 
     def add(
         self, xid: int, gid: str, start: int, end: int, *, host_word: int = 0, spilled: bool = False
@@ -261,7 +254,7 @@ class PreparedTable(_native.Uncopyable):
         if xid is not None and gid is None:
             status = self._call(_find_xid, u64(xid, "xid"), byref(entry))
         elif gid is not None and xid is None:
-            encoded = _encode(gid)
+            encoded = gid_bytes(gid)
             status = self._call(_find_gid, encoded, len(encoded), byref(entry))
         else:
             raise TypeError("find takes either xid or gid")
