@@ -7,7 +7,7 @@ baselines_of = $(if $(wildcard c_tests/baselines/$(1).c),build/baselines/$(1)_o2
 BENCH_BASELINES_index := $(call baselines_of,pool)
 BENCH_LIBS_store := -ldb -lsqlite3
 
-.PHONY: bench
+.PHONY: bench plots
 
 .SECONDEXPANSION:
 build/bench/%: benches/%.c $(C_HEADERS) $(wildcard benches/*.h benches/*/*.h) $$(call baselines_of,$$*) \
@@ -21,3 +21,15 @@ bench-%: build/bench/%
 # One after another, also under `make -j`: a benchmark needs the machine to itself.
 bench: $(addprefix build/bench/,$(BENCHES))
 	@for bench in $^; do $$bench || exit 1; done
+
+build/bench/files: | build/bench/fs-transaction
+
+build/bench/fs-transaction: benches/fs_transaction/Cargo.toml benches/fs_transaction/src/main.rs
+	$(CARGO) build --quiet --release --manifest-path $< --target-dir $(CARGO_TARGET_DIR)/peer
+	install -D $(CARGO_TARGET_DIR)/peer/release/peer $@
+
+# Draws docs/plots from the CSV that the store and files benchmarks write. Needs matplotlib.
+plots: build/bench/store build/bench/files
+	rm -f build/curves.csv
+	for bench in $^; do RESCIND_BENCH_CSV="$(CURDIR)/build/curves.csv" $$bench || exit 1; done
+	$(PYTHON) benches/plot.py build/curves.csv docs/plots

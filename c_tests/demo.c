@@ -137,7 +137,8 @@ static void recover_from_a_kill(void) {
     pid_t child = fork();
     if (child == 0) {
         rescind_transaction *transaction;
-        CHECK_STORE(rescind_store_begin(open_store(RESCIND_DURABILITY_PROCESS, 0), &transaction, NULL));
+        CHECK_STORE(
+            rescind_store_begin(open_store(RESCIND_DURABILITY_PROCESS, 0), &transaction, NULL));
         rescind_file_operation replace = {
             .kind = RESCIND_FILE_REPLACE, .path = name, .data = "new", .data_bytes = 3};
         for (int i = 0; i < FILES; i++) {

@@ -13,13 +13,13 @@
 #include "check.h"
 
 /* As CHECK_OK, with the store's own account of the failure. */
-#define CHECK_STORE(call)                                                                     \
-    do {                                                                                      \
-        if ((call) != RESCIND_OK) {                                                           \
-            fprintf(stderr, "%s:%d: %s: %s\n", __FILE__, __LINE__, #call,                     \
-                    rescind_last_error()->message);                                           \
-            exit(1);                                                                          \
-        }                                                                                     \
+#define CHECK_STORE(call)                                                                          \
+    do {                                                                                           \
+        if ((call) != RESCIND_OK) {                                                                \
+            fprintf(stderr, "%s:%d: %s: %s\n", __FILE__, __LINE__, #call,                          \
+                    rescind_last_error()->message);                                                \
+            exit(1);                                                                               \
+        }                                                                                          \
     } while (0)
 
 static inline int remove_entry(const char *path, const struct stat *s, int type, struct FTW *at) {

@@ -1257,7 +1257,7 @@ const rescind_error *rescind_last_error(void);
  * After fork: the child's calls on its parent's handles give RESCIND_ERR_FORKED and change nothing,
  * so the child opens its own store. Any call may give RESCIND_ERR_DAMAGED, and RESCIND_ERR_IO for a
  * full disk. After a sync fails, the call that needed it gives RESCIND_ERR_OUTCOME_UNKNOWN, and all
- * later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps 7 descriptors, and an open
+ * later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps up to 8 descriptors, and an open
  * transaction with file operations up to 14.
  */
 

@@ -18,7 +18,8 @@ static void undo(rescind_store *store, uint32_t scope, uint64_t key) {
         if (batch.count == 0) return;
         for (size_t at = 0, applied; at < batch.count; at += applied) {
             char *page = pages[batch.records[at].keys[0]];
-            CHECK_OK(rescind_undo_apply_page(batch.records + at, batch.count - at, page, 16, &applied));
+            CHECK_OK(
+                rescind_undo_apply_page(batch.records + at, batch.count - at, page, 16, &applied));
         }
         /* A real host makes its pages durable here. */
         CHECK_STORE(rescind_batch_confirm(&batch, batch.count));
@@ -34,8 +35,11 @@ int main(void) {
     /* Log every before-image, flush once, and only then let the changes reach the disk. */
     uint64_t position = 0;
     for (uint64_t key = 0; key < 4; key++) {
-        rescind_undo_new_record image = {.kind = RESCIND_KIND_PAGE_IMAGE, .keys = &key, .key_count = 1,
-                                         .payload = pages[key], .payload_bytes = 16};
+        rescind_undo_new_record image = {.kind = RESCIND_KIND_PAGE_IMAGE,
+                                         .keys = &key,
+                                         .key_count = 1,
+                                         .payload = pages[key],
+                                         .payload_bytes = 16};
         CHECK_STORE(rescind_transaction_append(transaction, &image, &position));
     }
     rescind_task *flush;

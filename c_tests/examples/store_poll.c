@@ -1,4 +1,5 @@
-/* An event loop that never blocks on the disk: the store's worker does, and signals a descriptor. */
+/* An event loop that never blocks on the disk: the store's worker does, and signals a descriptor.
+ */
 #include <poll.h>
 
 #include "scratch.h"
@@ -21,7 +22,8 @@ int main(void) {
         rescind_file_operation create = {
             .kind = RESCIND_FILE_CREATE, .path = name, .data = name, .data_bytes = 1, .mode = 0644};
         CHECK_STORE(rescind_store_begin(store, &clients[i].transaction, NULL));
-        CHECK_STORE(rescind_transaction_apply_async(clients[i].transaction, &create, 1, &clients[i].task));
+        CHECK_STORE(
+            rescind_transaction_apply_async(clients[i].transaction, &create, 1, &clients[i].task));
     }
 
     for (int committed = 0; committed < CLIENTS;) {
@@ -31,7 +33,8 @@ int main(void) {
             bool done = false;
             if (clients[i].task) CHECK_STORE(rescind_task_poll(clients[i].task, &done));
             if (done && clients[i].transaction) {
-                CHECK_STORE(rescind_transaction_commit_async(clients[i].transaction, &clients[i].task));
+                CHECK_STORE(
+                    rescind_transaction_commit_async(clients[i].transaction, &clients[i].task));
                 clients[i].transaction = NULL;
             } else if (done) {
                 clients[i].task = NULL;

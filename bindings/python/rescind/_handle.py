@@ -59,7 +59,7 @@ def check(status: int, paths_of: Callable[[int], tuple[Path, ...]] = lambda _: (
 
 
 class Handle:
-    """Safe under threads, `fork` and KeyboardInterrupt, which may come between any two bytecodes."""
+    """Safe under threads, `fork` and KeyboardInterrupt, which may come between two bytecodes."""
 
     def __init__(self, ended: str, *, is_shared: bool) -> None:
         self.pointer = c_void_p()

@@ -19,7 +19,8 @@ Result = TypeVar("Result")
 
 _Kind = IntEnum(
     "_Kind",
-    "CREATE REPLACE WRITE TRUNCATE CHMOD CHOWN RENAME UNLINK MKDIR RMDIR SYMLINK LINK SETXATTR REMOVEXATTR",
+    "CREATE REPLACE WRITE TRUNCATE CHMOD CHOWN RENAME UNLINK MKDIR RMDIR "
+    "SYMLINK LINK SETXATTR REMOVEXATTR",
 )
 
 
@@ -40,7 +41,9 @@ class RawOperation(ctypes.Structure):
 class Operation:
     """An operation with checked arguments, and all that its C form points to."""
 
-    def __init__(self, kind: _Kind, path: Path, other: Path = b"", data: Buffer = b"", **numbers: int) -> None:
+    def __init__(
+        self, kind: _Kind, path: Path, other: Path = b"", data: Buffer = b"", **numbers: int
+    ) -> None:
         names_two = kind in (_Kind.RENAME, _Kind.SYMLINK, _Kind.LINK)
         self.paths: tuple[Path, ...] = (other, path) if names_two else (path,)
         self.raw = RawOperation(kind=kind, path=c_string(path), **numbers)
@@ -84,7 +87,9 @@ class Operations(Uncopyable, ABC, Generic[Result]):
 
     def write(self, path: Path, offset: int, data: Buffer) -> Result:
         """Writes all of `data` into an existing file."""
-        return self._do(Operation(_Kind.WRITE, path, data=data, offset=unsigned(offset, 63, "offset")))
+        return self._do(
+            Operation(_Kind.WRITE, path, data=data, offset=unsigned(offset, 63, "offset"))
+        )
 
     def truncate(self, path: Path, size: int) -> Result:
         return self._do(Operation(_Kind.TRUNCATE, path, offset=unsigned(size, 63, "size")))

@@ -35,7 +35,9 @@ def _awaited(
     method: Callable[Concatenate[Any, _Arguments], _Result],
 ) -> Callable[Concatenate[_Wrapper, _Arguments], Coroutine[Any, Any, _Result]]:
     @functools.wraps(method)
-    async def call(self: _Wrapper, /, *arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+    async def call(
+        self: _Wrapper, /, *arguments: _Arguments.args, **named: _Arguments.kwargs
+    ) -> _Result:
         return await self._run(lambda: method(self.blocking, *arguments, **named))
 
     return call
@@ -117,6 +119,16 @@ class Store(_Wrapper):
     listdir = _awaited(store.Store.listdir)
 
 
-async def open(root: Path, durability: store.Durability = "power", wait: bool = True, *, accept_unvouched: bool = False) -> Store:
+async def open(
+    root: Path,
+    durability: store.Durability = "power",
+    wait: bool = True,
+    *,
+    accept_unvouched: bool = False,
+) -> Store:
     """See `rescind.open`."""
-    return Store(await asyncio.to_thread(store.open, root, durability, wait, accept_unvouched=accept_unvouched))
+    return Store(
+        await asyncio.to_thread(
+            store.open, root, durability, wait, accept_unvouched=accept_unvouched
+        )
+    )

@@ -13,8 +13,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from rescind import _native
-from rescind._native import MAX_GID_BYTES, gid_bytes, gid_text
-from rescind._native import Status, View, check, function, u64
+from rescind._native import MAX_GID_BYTES, Status, View, check, function, gid_bytes, gid_text, u64
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer

@@ -47,7 +47,9 @@ _open = function("store_open", c_char_p, POINTER(_Options), POINTER(c_void_p))
 _close = function("store_close", c_void_p)
 _recovery = function("store_recovery", c_void_p, POINTER(c_uint64))
 _counters = function("store_counters", c_void_p, POINTER(c_uint64))
-_unfinished = function("store_unfinished", c_void_p, POINTER(_Unfinished), c_size_t, POINTER(c_size_t))
+_unfinished = function(
+    "store_unfinished", c_void_p, POINTER(_Unfinished), c_size_t, POINTER(c_size_t)
+)
 _verify = function("store_verify", c_void_p)
 _drain = function("store_drain", c_void_p)
 _abandon = function("store_abandon", c_void_p, c_char_p)
@@ -87,7 +89,9 @@ class Store(Uncopyable):
         flags = _ACCEPT_UNVOUCHED if accept_unvouched else 0
         options = _Options(ctypes.sizeof(_Options), _DURABILITIES.index(durability), flags)
         self._handle = Handle("the store is closed", is_shared=True)
-        self._transactions: weakref.WeakValueDictionary[int, Transaction] = weakref.WeakValueDictionary()
+        self._transactions: weakref.WeakValueDictionary[int, Transaction] = (
+            weakref.WeakValueDictionary()
+        )
         weakref.finalize(self, self._handle.close, _close)
         check(_open(c_string(root, "root"), options, self._handle.pointer))
         self._root = Root(self._handle, c_string(root))
@@ -112,7 +116,7 @@ class Store(Uncopyable):
         return transaction
 
     def settle(self, path: Path) -> None:
-        """Undoes whatever aborted transactions did to a path, and for a directory all beneath it."""
+        """Undoes whatever aborted transactions did to a path, or beneath a directory."""
         self._root.settle(path)
 
     def drain(self) -> None:
@@ -171,7 +175,9 @@ class Store(Uncopyable):
             return file.read()
 
     def stat(self, path: Path, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._root.settled(path, follow=follow_symlinks), follow_symlinks=follow_symlinks)
+        return os.stat(
+            self._root.settled(path, follow=follow_symlinks), follow_symlinks=follow_symlinks
+        )
 
     def exists(self, path: Path) -> bool:
         return os.path.exists(self._root.settled(path))
@@ -183,11 +189,17 @@ class Store(Uncopyable):
         return sorted(os.fsdecode(name) for name in os.listdir(directory) if name != hidden)
 
 
-def open(root: Path, durability: Durability = "power", wait: bool = True, *, accept_unvouched: bool = False) -> Store:
+def open(
+    root: Path,
+    durability: Durability = "power",
+    wait: bool = True,
+    *,
+    accept_unvouched: bool = False,
+) -> Store:
     """Opens the store in `ROOT/.rescind`, and recovers it. The root must exist.
 
     A commit survives a power cut at "power" durability, and the death of the process at "process",
-    which never syncs. With `wait`, this returns when the files are right for every program. Without,
+    which never syncs. With `wait`, this returns when the files are right for everyone. Without,
     it returns in constant time, and a path is right once it is settled.
     """
     store = Store(root, durability, accept_unvouched)

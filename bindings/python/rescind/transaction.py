@@ -125,7 +125,14 @@ class Transaction(Operations[None]):
                 batch.rmdir(directory)
             batch.rmdir(path)
 
-    def open(self, path: Path, mode: str = "w", *, encoding: str | None = None, newline: str | None = None) -> IO[Any]:
+    def open(
+        self,
+        path: Path,
+        mode: str = "w",
+        *,
+        encoding: str | None = None,
+        newline: str | None = None,
+    ) -> IO[Any]:
         """A file object for writing, in mode "w", "x" or "a", with "b" for bytes.
 
         Text is UTF-8 unless `encoding` says otherwise. What it has buffered is written before the
@@ -148,7 +155,11 @@ class Transaction(Operations[None]):
                 self.write(path, 0, b"")
             raw = RawFile(Direct(self._apply), os.path.realpath(absolute), appends=how == "a")
             buffered = io.BufferedWriter(raw, 1 << 16)
-            file: IO[Any] = buffered if "b" in mode else io.TextIOWrapper(buffered, encoding or "utf-8", newline=newline)
+            file: IO[Any] = (
+                buffered
+                if "b" in mode
+                else io.TextIOWrapper(buffered, encoding or "utf-8", newline=newline)
+            )
         self._files.append((file, raw))
         return file
 

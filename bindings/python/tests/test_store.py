@@ -88,7 +88,9 @@ class Operations(StoreTest):
         with self.store.begin() as txn:
             with self.assertRaises(FileNotFoundError) as caught:
                 txn.rename(b"missing", "there")
-            self.assertEqual((caught.exception.filename, caught.exception.filename2), (b"missing", "there"))
+            self.assertEqual(
+                (caught.exception.filename, caught.exception.filename2), (b"missing", "there")
+            )
             self.assertEqual(caught.exception.strerror, os.strerror(errno.ENOENT))
             self.assertRaises(FileExistsError, txn.create, self.root / "data")
             self.assertRaises(IsADirectoryError, txn.unlink, "etc")
