@@ -1,4 +1,4 @@
-"""The linked server beside the same source built without rescind.
+"""The linked server beside the same source built without rescind, and the extension.
 
 The contenders run in turn, every answer is checked, and the median of the rounds counts.
 With RESCIND_BENCH_SMOKE set, the sizes are tiny and the times mean nothing.
@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import median
 
+from bench_extension import undo_by_size
 from cluster import EVERYTHING_ON, Sandbox, Server, Session, Settings
 
 Options = argparse.Namespace
@@ -154,7 +155,7 @@ def in_replay(options: Options) -> None:
                     seconds = time_replay(standby, end, then_promote=True)
                     figures.add(f"{step} replayed, then promotion", build, seconds)
                     expect(standby, query, answer)
-                    standby.stop("immediate")
+                    standby.remove()
     for step, target in [("TRUNCATE", 15), ("DROP", 15), ("VACUUM", 1)]:
         figures.beside_stock(f"{step} replayed, then promotion", target)
 
@@ -183,26 +184,38 @@ def prepare(gid: str) -> str:
     return f"BEGIN; INSERT INTO t VALUES (1); PREPARE TRANSACTION '{gid}';\n"
 
 
+def caught_up_copy(backup: Server, primary: Server, build: str, options: Options) -> Server:
+    standby = backup.copy(backup.sandbox.build(build)).start({"shared_buffers": options.pool})
+    standby.catch_up_with(primary)
+    return standby
+
+
 def with_prepared(options: Options) -> None:
     figures, many, fewer = Figures(), options.open, options.open // 5
     settings = {"max_prepared_transactions": many + 1, "max_locks_per_transaction": 10}
     pairs = "".join(f"{prepare(f'p{n}')} COMMIT PREPARED 'p{n}';\n" for n in range(options.pairs))
     replays = {n: f"{options.pairs:,} pairs replayed with {n:,} open" for n in (0, fewer, many)}
     promotions = {n: f"promotion with {n:,} open" for n in replays}
-    for count in [*replays] * options.rounds:
+    for count in replays:
         with Sandbox() as sandbox:
             primary = sandbox.server(sandbox.build("linked"), {**QUIET, **settings})
             primary.sql("CREATE TABLE t (n int)")
-            standbys = standbys_of(primary, {"shared_buffers": options.pool})
+            # Taken first, so that every standby meets the transactions in the log, not spilled.
+            backup = primary.backup(primary.programs)
             primary.sql("".join(prepare(f"open-{n}") for n in range(count)))
-            end = hold_back(primary, standbys, pairs)
-            for build, standby in standbys.items():
-                figures.add(replays[count], build, time_replay(standby, end, then_promote=False))
+            for build in BUILDS * options.rounds:
+                standby = caught_up_copy(backup, primary, build, options)
                 with Session(standby) as session:
                     figures.add(promotions[count], build, timed(session.promote))
                 expect(standby, "SELECT count(*) FROM pg_prepared_xacts", count)
-                expect(standby, "SELECT count(*) FROM t", options.pairs)
-                standby.stop("immediate")
+                standby.remove()
+            standbys = {build: caught_up_copy(backup, primary, build, options) for build in BUILDS}
+            for done in range(1, options.rounds + 1):
+                end = hold_back(primary, standbys, pairs)
+                for build, standby in standbys.items():
+                    seconds = time_replay(standby, end, then_promote=False)
+                    figures.add(replays[count], build, seconds)
+                    expect(standby, "SELECT count(*) FROM t", done * options.pairs)
     for works, target, few, factor in [(replays, None, 0, 2), (promotions, 3, fewer, 6)]:
         figures.beside_stock(works[few], None)
         figures.beside_stock(works[many], target)
@@ -218,6 +231,7 @@ ROWS: dict[str, Callable[[Options], None]] = {
     "replay": in_replay,
     "pgbench": under_eviction,
     "prepared": with_prepared,
+    "extension": lambda options: undo_by_size(options.sizes, options.rounds, options.durability),
 }
 
 
@@ -242,11 +256,16 @@ def main() -> None:
     ]:
         default = smoke if is_smoke else full
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"{meaning}: {full}")
+    sizes = [20, 200] if is_smoke else [200, 2_000, 8_000, 32_000, 128_000]
+    parser.add_argument(
+        "--sizes", nargs="+", type=positive, default=sizes, help="the extension's values of N"
+    )
+    parser.add_argument("--durability", choices=["process", "power"], default="process")
     options = parser.parse_args()
     title = f"PostgreSQL: {options.pool} pool, {options.tables:,} tables"
     print(f"{title:<62} {'baseline':>15} {'linked':>15} {'speed-up':>10}")
     for row in options.rows:
-        ROWS[row](options)
+        print(f"({row}: {timed(ROWS[row], options):.0f} s with set-up)", flush=True)
 
 
 if __name__ == "__main__":

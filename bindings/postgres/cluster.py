@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -32,6 +33,21 @@ def wait_until(condition: Callable[[], bool], what: str, timeout_seconds: float 
         time.sleep(0.001)
 
 
+def relocate(programs: Path) -> None:
+    """Points a server that stage_extension.sh copied at the copy's own folders.
+
+    Most builds find them unaided. Conda's holds absolute paths, padded so as to be rewritten.
+    """
+    copy, prefix = bytes(programs.parent), bytes("/" / programs.readlink().parent)
+    padded = re.compile(
+        rb"(?<=\0)(%b/(?:lib|share)[^\0]*)\0{%d}(?=\0)" % (re.escape(prefix), len(copy))
+    )
+    for program in (programs / "postgres", programs / "initdb"):
+        original = program.read_bytes()
+        if (moved := padded.sub(lambda path: copy + path[1], original)) != original:
+            program.write_bytes(moved)
+
+
 class Sandbox:
     """A private folder and the servers in it. Closing it stops them and removes it.
 
@@ -52,8 +68,7 @@ class Sandbox:
 
     def close(self) -> None:
         for server in reversed(self.servers):
-            if (server.data / "postmaster.pid").exists():
-                server.stop("immediate", check=False)
+            server.remove()
         shutil.rmtree(self.folder)
 
     def give(self, path: Path) -> None:
@@ -71,8 +86,11 @@ class Sandbox:
         return copy
 
     def build(self, name: str) -> Path:
-        """The folder of programs of the cached build `stock`, `linked` or `checked`."""
-        return self.copy_in(CACHE / "install" / name, f"pgsql-{name}") / "bin"
+        """The folder of programs of a cached build, such as `stock` or `extension-18`."""
+        programs = self.copy_in(CACHE / "install" / name, f"pgsql-{name}") / "bin"
+        if programs.is_symlink():
+            relocate(programs)
+        return programs
 
     def process_options(self, **environment: object) -> dict[str, Any]:
         """Options for `subprocess`. No PG* variable is inherited: one could name another server."""
@@ -88,6 +106,12 @@ class Sandbox:
         server = Server(self, programs)
         server.run("initdb", "--no-sync", "--auth=trust", "--username=postgres")
         return server.start(settings)
+
+    def root(self) -> Path:
+        """A new directory for the extension's files."""
+        root = Path(tempfile.mkdtemp(prefix="root-", dir=self.folder))
+        self.give(root)
+        return root
 
 
 class Failed(Exception):
@@ -126,8 +150,21 @@ class Server:
         self.run("pg_ctl", "start", "--timeout=600", "--log", self.log_file)
         return self
 
+    def start_promptly(self) -> None:
+        """Starts with the same settings, and returns sooner than pg_ctl, which looks seldom."""
+        self.run("pg_ctl", "start", "--no-wait", "--log", self.log_file)
+        status = self.data / "postmaster.pid"
+        wait_until(lambda: status.exists() and "\nready" in status.read_text(), "it is ready", 600)
+
     def stop(self, mode: str = "fast", *, check: bool = True) -> None:
         self.run("pg_ctl", "stop", "--timeout=600", "--mode", mode, check=check)
+
+    def remove(self) -> None:
+        """Stops the server dead, and frees its disk."""
+        if (self.data / "postmaster.pid").exists():
+            self.stop("immediate", check=False)
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
 
     def log(self) -> str:
         return self.log_file.read_text(errors="replace") if self.log_file.exists() else ""
@@ -136,11 +173,22 @@ class Server:
         """Runs a script in one session, and stops at its first error."""
         return self.run("psql", "-XAtq", "-vON_ERROR_STOP=1", "-d", database, text=statements)
 
-    def standby(self, programs: Path, settings: Settings) -> Server:
-        """A new streaming standby of this server, running."""
+    def backup(self, programs: Path) -> Server:
+        """A new streaming standby of this server, not yet started."""
         standby = Server(self.sandbox, programs)
         self.run("pg_basebackup", "--no-sync", "-cfast", "-R", "-D", standby.data)
-        return standby.start(settings)
+        return standby
+
+    def standby(self, programs: Path, settings: Settings) -> Server:
+        """A new streaming standby of this server, running."""
+        return self.backup(programs).start(settings)
+
+    def copy(self, programs: Path) -> Server:
+        """A copy of this stopped server, not yet started."""
+        copy = Server(self.sandbox, programs)
+        shutil.copytree(self.data, copy.data)
+        self.sandbox.give(copy.data)
+        return copy
 
     def flushed_position(self) -> str:
         """Flushes all the WAL written so far, and returns where it ends."""
@@ -170,8 +218,16 @@ class Session:
         self._psql.communicate()
 
     def sql(self, statement: str) -> str:
-        assert self._psql.stdin and self._psql.stdout
+        self.send(statement)
+        return self.receive()
+
+    def send(self, statement: str) -> None:
+        """Starts a statement; `receive` waits for its output."""
+        assert self._psql.stdin
         print(f"{statement};\n\\echo -- end --", file=self._psql.stdin, flush=True)
+
+    def receive(self) -> str:
+        assert self._psql.stdout
         output = ""
         while (line := self._psql.stdout.readline()) != "-- end --\n":
             if not line:

@@ -3,6 +3,8 @@
 # make bench-postgres   beside the same source without rescind; PG_BENCH=--help lists the options
 #
 # PG_SOURCE=DIR names an unconfigured source tree; the default is Debian's source package.
+# PG_CONFIG_15 and PG_CONFIG_18 name the stock servers for the extension's tests; the defaults are
+# Debian's 15, and conda-forge's 18, which micromamba installs.
 
 PG_CACHE ?= build/postgres
 PG_DIR := $(abspath $(PG_CACHE))
@@ -12,9 +14,16 @@ PG_GLUE := $(addprefix $(PG_SERVER)/,glue.h buffer_glue.c twophase_glue.c insert
            include/rescind.h build/lib/librescind_core.a
 PG_PYTHON := cd bindings/postgres && PG_CACHE="$(PG_DIR)" $(PYTHON)
 PG_SUITES := $(addprefix test-postgres-,regression isolation recovery)
+PG_CONFIG_15 ?= /usr/lib/postgresql/15/bin/pg_config
+PG_CONFIG_18 ?= $(PG_DIR)/conda-18/bin/pg_config
+PG_CONFIG_linked := $(PG_DIR)/install/linked/bin/pg_config
+PG_EXTENSION := $(wildcard bindings/postgres/extension/* bindings/postgres/tests/interrupter/*) \
+                bindings/postgres/stage_extension.sh include/rescind.h build/lib/librescind.a
+PG_EXTENSION_TESTS := $(addprefix test-postgres-extension-,15 18 linked)
 
 .PHONY: postgres postgres-packages postgres-source-changed test-postgres test-postgres-server \
-        test-postgres-checked $(PG_SUITES) bench-postgres
+        test-postgres-checked $(PG_SUITES) test-postgres-extension $(PG_EXTENSION_TESTS) \
+        postgres-15-packages bench-postgres
 
 postgres-packages:
 	@bindings/postgres/need_packages.sh bison flex bzip2 perl libipc-run-perl
@@ -49,10 +58,30 @@ $(PG_DIR)/stock-checked.stamp: $(PG_DIR)/source.stamp | postgres-packages
 $(PG_DIR)/checked.stamp: $(PG_DIR)/stock-checked.stamp $(PG_GLUE)
 	$(PG_BUILD) linked $(PG_DIR) checked stock-checked build/lib/librescind_core.a && touch $@
 
+postgres-15-packages:
+	@bindings/postgres/need_packages.sh postgresql-15 postgresql-server-dev-15
+
+$(PG_DIR)/conda-18/bin/pg_config:
+	@command -v micromamba >/dev/null || { echo 'PostgreSQL 18 is installed by micromamba, which' \
+	    'is not on PATH. Install it, or name a server with PG_CONFIG_18=.../pg_config.' >&2; exit 1; }
+	micromamba create -y -q -p $(PG_DIR)/conda-18 -c conda-forge postgresql=18
+
+$(PG_DIR)/extension-15.stamp: | $(if $(filter file,$(origin PG_CONFIG_15)),postgres-15-packages)
+$(PG_DIR)/extension-18.stamp: $(PG_CONFIG_18)
+$(PG_DIR)/extension-linked.stamp: $(PG_DIR)/linked.stamp
+$(PG_DIR)/extension-%.stamp: $(PG_EXTENSION)
+	CC="$(CC)" bindings/postgres/stage_extension.sh $(PG_DIR) $* $(PG_CONFIG_$*) && touch $@
+
 postgres: $(PG_DIR)/linked.stamp
 	@echo "The linked server is in $(PG_DIR)/install/linked/bin"
 
-test-postgres: test-postgres-server test-postgres-checked $(PG_SUITES)
+test-postgres: test-postgres-extension test-postgres-server test-postgres-checked $(PG_SUITES)
+
+test-postgres-extension: $(PG_EXTENSION_TESTS)
+
+$(PG_EXTENSION_TESTS): test-postgres-extension-%: $(PG_DIR)/extension-%.stamp
+	export PG_BUILD=extension-$* && $(PG_PYTHON) -m unittest -v \
+	    $(or $(PG_TESTS),$(addprefix tests.test_extension_,files crashes refusals))
 
 test-postgres-server: $(PG_DIR)/linked.stamp
 	$(PG_PYTHON) -m unittest -v tests.test_insert tests.test_buffers tests.test_prepared
@@ -63,5 +92,5 @@ test-postgres-checked: $(PG_DIR)/checked.stamp
 $(PG_SUITES): test-postgres-%: $(PG_DIR)/linked.stamp | postgres-packages
 	$(PG_PYTHON) -m tests.suites $* $(PG_TESTS)
 
-bench-postgres: $(PG_DIR)/linked.stamp
+bench-postgres: $(PG_DIR)/linked.stamp $(PG_DIR)/extension-15.stamp
 	$(PG_PYTHON) -m bench $(PG_BENCH)

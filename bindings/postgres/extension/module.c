@@ -1,0 +1,51 @@
+/* Loading: the settings and the hooks. This runs in the postmaster, which never opens the store,
+ * because a lock that its children inherited would make the dead look alive. */
+#include "extension.h"
+
+#include <limits.h>
+
+#include "utils/guc.h"
+
+PG_MODULE_MAGIC;
+
+char *root_setting;
+int durability_setting = RESCIND_DURABILITY_POWER;
+int inline_undo_records_setting = 100;
+
+static const struct config_enum_entry durabilities[] = {
+    {"power", RESCIND_DURABILITY_POWER, false},
+    {"process", RESCIND_DURABILITY_PROCESS, false},
+    {NULL, 0, false},
+};
+
+static bool check_root(char **root, void **extra, GucSource source) {
+    GUC_check_errdetail("The root must be an absolute path.");
+    return **root == '\0' || is_absolute_path(*root);
+}
+
+PGDLLEXPORT void _PG_init(void);
+
+void _PG_init(void) {
+    if (!process_shared_preload_libraries_in_progress)
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("rescind_files must be in shared_preload_libraries"));
+
+    DefineCustomStringVariable("rescind_files.root", "The directory that holds the files.", NULL,
+                               &root_setting, "", PGC_POSTMASTER, GUC_SUPERUSER_ONLY, check_root,
+                               NULL, NULL);
+    DefineCustomEnumVariable("rescind_files.durability", "What a commit's files survive.", NULL,
+                             &durability_setting, durability_setting, durabilities, PGC_POSTMASTER,
+                             0, NULL, NULL, NULL);
+    DefineCustomIntVariable("rescind_files.inline_undo_records",
+                            "The most records that a rollback undoes before it returns.",
+                            "A larger transaction is left to the background worker.",
+                            &inline_undo_records_setting, inline_undo_records_setting, 0, INT_MAX,
+                            PGC_USERSET, 0, NULL, NULL, NULL);
+    MarkGUCPrefixReserved("rescind_files");
+    if (*root_setting == '\0') return;
+
+    install_shared_memory();
+    install_transaction_callbacks();
+    install_utility_hook();
+    register_worker();
+}

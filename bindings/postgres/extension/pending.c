@@ -1,0 +1,70 @@
+/* The SQL functions that show pending undo, and finish what the server cannot finish alone. */
+#include "extension.h"
+
+#include "funcapi.h"
+#include "tcop/utility.h"
+#include "utils/builtins.h"
+#include "utils/xid8.h"
+
+static const char *state_of(const rescind_unfinished *transaction, Fate fate) {
+    switch (transaction->phase) {
+    case RESCIND_PHASE_OPEN: return "open";
+    case RESCIND_PHASE_PREPARED: return fate == FATE_IN_DOUBT ? "in doubt" : "prepared";
+    default: return transaction->is_stuck ? "stuck" : "aborted";
+    }
+}
+
+SQL_FUNCTION(pending) {
+    ReturnSetInfo *result = (ReturnSetInfo *)fcinfo->resultinfo;
+    const rescind_unfinished *transactions;
+
+    open_store(ERROR);
+    InitMaterializedSRF(fcinfo, 0);
+    size_t count = list_unfinished(&transactions, ERROR);
+    for (const rescind_unfinished *each = transactions; each < transactions + count; each++) {
+        FullTransactionId xid = published_owner(each->xid);
+        Fate fate = fate_of(each, &xid);
+        Datum values[] = {Int64GetDatum(each->xid), FullTransactionIdGetDatum(xid),
+                          CStringGetTextDatum(state_of(each, fate)), Int64GetDatum(each->records)};
+        bool nulls[] = {false, !FullTransactionIdIsValid(xid), false, false};
+
+        tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
+    }
+    return (Datum)0;
+}
+
+SQL_FUNCTION(drain) {
+    open_store(ERROR);
+    resolve_all(ERROR);
+    while (drain_step()) continue;
+    succeeded(rescind_store_drain(store), ERROR);
+    PG_RETURN_VOID();
+}
+
+SQL_FUNCTION(resolve) {
+    FullTransactionId wanted = DatumGetFullTransactionId(required_argument(fcinfo, 0)), xid;
+    bool commit = DatumGetBool(required_argument(fcinfo, 1));
+    const rescind_unfinished *transactions;
+
+    open_store(ERROR);
+    PreventCommandIfReadOnly("rescind.resolve()");
+    size_t count = list_unfinished(&transactions, ERROR);
+    for (const rescind_unfinished *each = transactions; each < transactions + count; each++) {
+        if (fate_of(each, &xid) == FATE_IN_DOUBT && FullTransactionIdEquals(xid, wanted)) {
+            decide(each, commit, ERROR);
+            PG_RETURN_VOID();
+        }
+    }
+    ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+            errmsg("rescind: transaction " UINT64_FORMAT " is not in doubt",
+                   U64FromFullTransactionId(wanted)));
+}
+
+SQL_FUNCTION(abandon) {
+    char *path = path_argument(fcinfo, 0);
+
+    open_store(ERROR);
+    PreventCommandIfReadOnly("rescind.abandon()");
+    succeeded(rescind_store_abandon(store, path), ERROR);
+    PG_RETURN_VOID();
+}

@@ -1,0 +1,153 @@
+/* A prepared store transaction takes the decision that the server has recorded for its xid.
+ * Any process may resolve any transaction: all reach the same answer, and the first one acts.
+ *
+ * The GID is "postgres:TIMELINE:XID". On another timeline the xid may mean another transaction. */
+#include "extension.h"
+
+#include "access/xlog.h"
+#include "storage/lmgr.h"
+#include "storage/procarray.h"
+#include "tcop/utility.h"
+#include "utils/snapmgr.h"
+
+#if PG_VERSION_NUM < 170000
+#define TransamVariables ShmemVariableCache
+#endif
+
+static ProcessUtility_hook_type next_utility_hook;
+
+void name_prepared(rescind_unfinished *transaction, FullTransactionId xid) {
+    transaction->gid_bytes =
+        snprintf((char *)transaction->gid, sizeof transaction->gid, "postgres:%u:" UINT64_FORMAT,
+                 GetWALInsertionTimeLine(), U64FromFullTransactionId(xid));
+}
+
+static Fate recorded_fate(FullTransactionId full) {
+    uint64 next = U64FromFullTransactionId(ReadNextFullTransactionId());
+    TransactionId xid = XidFromFullTransactionId(full);
+    Fate fate = FATE_IN_DOUBT;
+
+    if (!TransactionIdIsNormal(xid) || full.value >= next || next - full.value > PG_INT32_MAX)
+        return FATE_IN_DOUBT;
+    /* The next call trusts the last snapshot's horizon, which in an idle process may have wrapped. */
+    GetLatestSnapshot();
+    /* In this order: a transaction that commits between the two questions must not look aborted. */
+    if (TransactionIdIsInProgress(xid)) return FATE_RUNNING;
+    LWLockAcquire(XactTruncationLock, LW_SHARED);
+    if (!TransactionIdPrecedes(xid, TransamVariables->oldestClogXid))
+        fate = TransactionIdDidCommit(xid) ? FATE_COMMITTED : FATE_ABORTED;
+    LWLockRelease(XactTruncationLock);
+    return fate;
+}
+
+/* FATE_FOREIGN unless this extension prepared the transaction. */
+Fate fate_of(const rescind_unfinished *transaction, FullTransactionId *xid) {
+    char gid[sizeof transaction->gid + 1] = "";
+    unsigned long long number;
+    TimeLineID timeline;
+
+    memcpy(gid, transaction->gid, transaction->gid_bytes);
+    if (transaction->phase != RESCIND_PHASE_PREPARED ||
+        sscanf(gid, "postgres:%u:%llu", &timeline, &number) != 2)
+        return FATE_FOREIGN;
+    *xid = FullTransactionIdFromU64(number);
+    return timeline == GetWALInsertionTimeLine() ? recorded_fate(*xid) : FATE_IN_DOUBT;
+}
+
+static rescind_status roll_back(const rescind_unfinished *transaction) {
+    bool is_inline = transaction->records <= (uint64_t)inline_undo_records_setting;
+
+    /* Whoever loses the race waits here until the winner's inline undo is over. */
+    LWLockAcquire(rollback_lock(), LW_EXCLUSIVE);
+    rescind_status status =
+        rescind_store_rollback_prepared(store, transaction->gid, transaction->gid_bytes, is_inline);
+    LWLockRelease(rollback_lock());
+    if (!is_inline) wake_worker();
+    return status;
+}
+
+void decide(const rescind_unfinished *transaction, bool commit, int level) {
+    rescind_status status =
+        commit ? rescind_store_commit_prepared(store, transaction->gid, transaction->gid_bytes)
+               : roll_back(transaction);
+
+    /* Undo that fails stays pending, and is an error only for those who touch its path. */
+    if (status != RESCIND_ERR_NOT_FOUND)
+        succeeded(status, status == RESCIND_ERR_UNRESTORED ? WARNING : level);
+}
+
+static Fate resolve(const rescind_unfinished *transaction, FullTransactionId *xid, int level) {
+    Fate fate = fate_of(transaction, xid);
+
+    if (fate == FATE_COMMITTED || fate == FATE_ABORTED)
+        decide(transaction, fate == FATE_COMMITTED, level);
+    return fate;
+}
+
+void resolve_all(int level) {
+    const rescind_unfinished *transactions;
+    size_t count = list_unfinished(&transactions, level);
+    FullTransactionId xid;
+
+    for (size_t at = 0; at < count; at++) resolve(&transactions[at], &xid, level);
+}
+
+/* The xid to wait for, of an owner that no backend is running. Invalid if it has let go. */
+static FullTransactionId resolve_owner(uint64 store_xid) {
+    const rescind_unfinished *transactions;
+    size_t count = list_unfinished(&transactions, ERROR);
+    FullTransactionId xid;
+
+    for (const rescind_unfinished *owner = transactions; owner < transactions + count; owner++) {
+        if (owner->xid != store_xid || owner->phase == RESCIND_PHASE_ABORTED) continue;
+        Fate fate = resolve(owner, &xid, ERROR);
+        if (fate == FATE_RUNNING) return xid;
+        if (fate == FATE_IN_DOUBT)
+            ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+                    errmsg("rescind: the file belongs to transaction " UINT64_FORMAT
+                           ", which is in doubt",
+                           U64FromFullTransactionId(xid)),
+                    errhint("Decide it with rescind.resolve(xid, commit)."));
+        if (fate == FATE_FOREIGN)
+            ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+                    errmsg("rescind: the file belongs to another program's transaction"),
+                    errdetail("Its store_xid is " UINT64_FORMAT ".", store_xid));
+    }
+    return InvalidFullTransactionId;
+}
+
+/* Waits as for a row lock, so that cancelling, lock_timeout and deadlock detection all work. */
+void wait_for_owner(uint64 store_xid) {
+    FullTransactionId xid = published_owner(store_xid);
+
+    if (!FullTransactionIdIsValid(xid)) xid = resolve_owner(store_xid);
+    if (FullTransactionIdIsValid(xid))
+        XactLockTableWait(XidFromFullTransactionId(xid), NULL, NULL, XLTW_None);
+    CHECK_FOR_INTERRUPTS();
+}
+
+/* COMMIT PREPARED and ROLLBACK PREPARED run no callback for the transaction that they finish. */
+static void on_utility(PlannedStmt *statement, const char *text, bool is_read_only,
+                       ProcessUtilityContext context, ParamListInfo parameters,
+                       QueryEnvironment *environment, DestReceiver *receiver,
+                       QueryCompletion *completion) {
+    TransactionStmt *control = (TransactionStmt *)statement->utilityStmt;
+    bool is_control = IsA(control, TransactionStmt);
+    bool commits = is_control && control->kind == TRANS_STMT_COMMIT_PREPARED;
+    bool rolls_back = is_control && control->kind == TRANS_STMT_ROLLBACK_PREPARED;
+
+    (next_utility_hook ? next_utility_hook : standard_ProcessUtility)(
+        statement, text, is_read_only, context, parameters, environment, receiver, completion);
+    if (!(commits || rolls_back) || !open_store(WARNING)) return;
+    resolve_all(WARNING);
+    /* Another process may have got there first, and still be undoing. */
+    if (rolls_back) {
+        LWLockAcquire(rollback_lock(), LW_SHARED);
+        LWLockRelease(rollback_lock());
+    }
+}
+
+void install_utility_hook(void) {
+    next_utility_hook = ProcessUtility_hook;
+    ProcessUtility_hook = on_utility;
+}

@@ -1,0 +1,60 @@
+/* For tests: stops a backend at one step of its transaction's end.
+ *
+ * Preload it ahead of rescind_files. `SET interrupter.kill_at = 'after pre-commit'` kills the
+ * backend once the extension has handled that event; `interrupter.pause_at` waits there until
+ * the file `resume` appears in the data directory. */
+#include "postgres.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+#include "access/xact.h"
+#include "fmgr.h"
+#include "tcop/utility.h"
+#include "utils/guc.h"
+
+PG_MODULE_MAGIC;
+
+static char *kill_at, *pause_at;
+
+static void reach(const char *side, const char *event) {
+    char step[64];
+
+    snprintf(step, sizeof step, "%s %s", side, event);
+    if (strcmp(step, kill_at) == 0) raise(SIGKILL);
+    if (strcmp(step, pause_at) == 0)
+        while (unlink("resume") != 0) pg_usleep(1000);
+}
+
+static void on_transaction(XactEvent event, void *side) {
+    if (event == XACT_EVENT_PRE_COMMIT) reach(side, "pre-commit");
+    if (event == XACT_EVENT_COMMIT) reach(side, "commit");
+    if (event == XACT_EVENT_PRE_PREPARE) reach(side, "pre-prepare");
+    if (event == XACT_EVENT_PREPARE) reach(side, "prepare");
+    if (event == XACT_EVENT_ABORT) reach(side, "abort");
+}
+
+static void on_utility(PlannedStmt *statement, const char *text, bool is_read_only,
+                       ProcessUtilityContext context, ParamListInfo parameters,
+                       QueryEnvironment *environment, DestReceiver *receiver,
+                       QueryCompletion *completion) {
+    static bool is_registered;
+
+    /* The newest callback runs first. */
+    if (!is_registered) RegisterXactCallback(on_transaction, "before");
+    is_registered = true;
+    standard_ProcessUtility(statement, text, is_read_only, context, parameters, environment,
+                            receiver, completion);
+    if (strstr(text, " PREPARED ")) reach("before", "resolving");
+}
+
+PGDLLEXPORT void _PG_init(void);
+
+void _PG_init(void) {
+    DefineCustomStringVariable("interrupter.kill_at", "", NULL, &kill_at, "", PGC_USERSET, 0, NULL,
+                               NULL, NULL);
+    DefineCustomStringVariable("interrupter.pause_at", "", NULL, &pause_at, "", PGC_USERSET, 0, NULL,
+                               NULL, NULL);
+    RegisterXactCallback(on_transaction, "after");
+    ProcessUtility_hook = on_utility;
+}
