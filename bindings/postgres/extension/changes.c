@@ -42,7 +42,8 @@ static uint32 mode_argument(FunctionCallInfo fcinfo, int index) {
 
 static uint32 id_argument(FunctionCallInfo fcinfo, int index) {
     if (PG_ARGISNULL(index)) return UINT32_MAX;
-    if ((uint64)PG_GETARG_INT64(index) >= UINT32_MAX) REFUSE("rescind: a uid or gid is out of range");
+    if ((uint64)PG_GETARG_INT64(index) >= UINT32_MAX)
+        REFUSE("rescind: a uid or gid is out of range");
     return PG_GETARG_INT64(index);
 }
 

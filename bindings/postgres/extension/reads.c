@@ -18,6 +18,7 @@
 #include "utils/timestamp.h"
 
 #define READ_BYTES (1 << 20)
+#define MOST_ATTEMPTS 8
 
 static void fail(const char *path) {
     ereport(ERROR, errcode_for_file_access(), errmsg("rescind: cannot read \"%s\": %m", path));
@@ -72,10 +73,15 @@ static bool is_in_store(int descriptor) {
 
 /* Gives -1 and errno if there is no such file. */
 static int find(const char *path, int flags) {
-    settle(path);
-    int found = open_beneath_root(path, flags);
+    int found, attempts = 0;
 
-    if (found < 0 ? errno == EXDEV : is_in_store(found)) refuse_outside(path);
+    settle(path);
+    /* A file that another transaction has just removed or replaced is in the store too. */
+    while ((found = open_beneath_root(path, flags)) >= 0 && is_in_store(found)) {
+        CloseTransientFile(found);
+        if (++attempts == MOST_ATTEMPTS) refuse_outside(path);
+    }
+    if (found < 0 && errno == EXDEV) refuse_outside(path);
     if (found < 0 && errno != ENOENT && errno != ENOTDIR) fail(path);
     return found;
 }
@@ -101,7 +107,8 @@ static bytea *read_range(int file, const char *path, int64 offset, int64 size) {
 
     while (done < size) {
         CHECK_FOR_INTERRUPTS();
-        ssize_t got = pread(file, VARDATA(data) + done, Min(size - done, READ_BYTES), offset + done);
+        size_t wanted = Min(size - done, READ_BYTES);
+        ssize_t got = pread(file, VARDATA(data) + done, wanted, offset + done);
         if (got == 0) break;
         if (got < 0 && errno != EINTR) fail(path);
         done += Max(got, 0);

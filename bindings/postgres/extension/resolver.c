@@ -29,7 +29,7 @@ static Fate recorded_fate(FullTransactionId full) {
 
     if (!TransactionIdIsNormal(xid) || full.value >= next || next - full.value > PG_INT32_MAX)
         return FATE_IN_DOUBT;
-    /* The next call trusts the last snapshot's horizon, which in an idle process may have wrapped. */
+    /* The next call trusts the last snapshot's horizon, which may have wrapped while we idled. */
     GetLatestSnapshot();
     /* In this order: a transaction that commits between the two questions must not look aborted. */
     if (TransactionIdIsInProgress(xid)) return FATE_RUNNING;

@@ -48,9 +48,11 @@ static void retry_stuck(void) {
     bool is_stuck = false;
 
     for (size_t at = 0; at < count; at++) is_stuck |= transactions[at].is_stuck;
-    if (!is_stuck) logged[0] = '\0';
-    if (!is_stuck || !TimestampDifferenceExceeds(tried, GetCurrentTimestamp(), RETRY_SECONDS * 1000))
+    if (!is_stuck) {
+        logged[0] = '\0';
         return;
+    }
+    if (!TimestampDifferenceExceeds(tried, GetCurrentTimestamp(), RETRY_SECONDS * 1000)) return;
     rescind_status status = rescind_store_drain(store);
     tried = GetCurrentTimestamp();
     if (status != RESCIND_OK && strncmp(logged, rescind_last_error()->message, MAXPGPATH - 1)) {

@@ -197,6 +197,19 @@ class FilesTest(ExtensionCase):
         sizes = "SELECT count(*) = length(rescind.read(name)) FROM t GROUP BY name"
         self.assertEqual(self.sql(sizes), "t\nt\nt")
 
+    def test_reads_see_a_replaced_file_whole(self):
+        script = self.sandbox.root() / "script"
+        script.write_text("""\\if :client_id < 2
+                SET rescind_files.inline_undo_records = :client_id;
+                BEGIN; SELECT rescind.replace('a', 'new'); ROLLBACK;
+                SELECT rescind.replace('a', 'old');
+            \\else
+                SELECT 1 / (rescind.read('a') IN ('old', 'new'))::int FROM generate_series(1, 100);
+            \\endif""")
+        self.sql("SELECT rescind.create('a', 'old')")
+        self.server.run("pgbench", "-n", "-c4", "-t100", "-f", script)
+        self.assertEqual(self.sql("SELECT rescind.read('a') = 'old'"), "t")
+
     def spoil_undo(self, session):
         """Another program takes the name to which undo would return a file."""
         session.sql("SELECT rescind.unlink('a')")

@@ -13,7 +13,8 @@ class RefusalsTest(ExtensionCase):
         self.sandbox.give(outside)
         self.sql(f"""SELECT rescind.symlink('{outside}', 'absolute'),
             rescind.symlink('../{outside.name}', 'relative'), rescind.symlink('.rescind', 'store'),
-            rescind.symlink('../{outside.name}/f', 'file'), rescind.symlink('.rescind/lock', 'lock')""")
+            rescind.symlink('../{outside.name}/f', 'file'),
+            rescind.symlink('.rescind/lock', 'lock')""")
         before = tree(outside)
         through = [f"../{outside.name}/f", "absolute/f", "relative/f", "store/lock", ".rescind"]
         calls = ["read('{}')", "list('{}')", "getxattr('{}', 'user.a')", "write('{}', 0, 'x')"]

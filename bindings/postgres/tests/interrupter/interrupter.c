@@ -53,8 +53,8 @@ PGDLLEXPORT void _PG_init(void);
 void _PG_init(void) {
     DefineCustomStringVariable("interrupter.kill_at", "", NULL, &kill_at, "", PGC_USERSET, 0, NULL,
                                NULL, NULL);
-    DefineCustomStringVariable("interrupter.pause_at", "", NULL, &pause_at, "", PGC_USERSET, 0, NULL,
-                               NULL, NULL);
+    DefineCustomStringVariable("interrupter.pause_at", "", NULL, &pause_at, "", PGC_USERSET, 0,
+                               NULL, NULL, NULL);
     RegisterXactCallback(on_transaction, "after");
     ProcessUtility_hook = on_utility;
 }
