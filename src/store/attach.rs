@@ -46,6 +46,10 @@ impl Engine {
         let home = open_home(disk, &root, may_create).map_err(|error| error.in_file(path))?;
         let is_inspecting = options.access == Access::Inspect;
         let how = if is_inspecting { Open::ReadWrite } else { Open::Create };
+        let lacks = |name: &str| disk.stat(home.fd, name.as_bytes()) == Err(Errno::NOENT);
+        if !may_create && lacks("lock") && Snapshot::read_checkpoint(disk, home.fd)?.0.is_none() {
+            return Err(Error::new(ErrorKind::NotFound, NO_STORE).in_file(path));
+        }
         let presence = Presence::at_gate(disk, home.fd, how)?;
         let (found, facts) = survey(disk, &home, &presence, options)?;
         let open = |name: &'static str| {

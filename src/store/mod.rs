@@ -52,6 +52,7 @@ mod options;
 mod owners;
 mod presence;
 mod recovery;
+mod replay;
 mod segments;
 pub(crate) mod shared;
 mod transaction;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use rescind::store::{Durability, Geometry, Options, Scope, Store};
+use rescind::ErrorKind;
+use rescind::store::disk::{Disk, Open, Reach};
+use rescind::store::{Access, Durability, Geometry, Options, Scope, Store};
 
 use crate::disk::{Crash, Sim};
 use crate::host::{Host, PAGES};
@@ -45,6 +47,15 @@ impl Setting {
     }
 }
 
+/// Makes the next recovery build the key index again from the log.
+pub fn spoil_index(sim: &Sim) {
+    let disk = sim.reliable();
+    let home = disk.open(disk.open_root(b"").unwrap().0, b".rescind", Open::Lookup);
+    if let Ok(index) = home.and_then(|home| disk.open(home, b"index", Open::Write)) {
+        disk.write(index, 0, &[0; 16]).and_then(|()| disk.sync(index, Reach::Data)).unwrap();
+    }
+}
+
 pub struct Judge {
     pub setting: Setting,
     pub rng: Rng,
@@ -74,9 +85,16 @@ impl Judge {
     pub fn judge(&mut self, sim: &Sim, allowed: &[Model], depth: u32) -> Result<usize, Objection> {
         let crashes_again = depth < 3 && self.rng.u32(..150) == 0;
         sim.state().is_tracking = crashes_again;
+        if self.rng.u8(..40) == 0 {
+            spoil_index(sim);
+        }
+        let inspected = self.inspect(sim)?;
         sim.state().plan.crashes = if crashes_again { self.setting.crashes() } else { &[] };
         let (host, store) = (Host::open(sim, self.setting.is_power()), self.setting.open(sim)?);
         let mut gids = store.prepared()?;
+        if inspected.is_some_and(|inspected| inspected != gids) {
+            return Err("inspection and recovery disagree".into());
+        }
         gids.sort();
         let mut candidates: Vec<_> = allowed
             .iter()
@@ -109,6 +127,17 @@ impl Judge {
         store.close()?;
         self.judge_crashes(sim, &models[matched..=matched], depth + 1)?;
         Ok(numbers[matched])
+    }
+
+    /// Now and then, the prepared transactions as an open that changes nothing sees them.
+    fn inspect(&mut self, sim: &Sim) -> Result<Option<Vec<Vec<u8>>>, Objection> {
+        if self.rng.u8(..40) != 0 {
+            return Ok(None);
+        }
+        match rescind::open("/root", self.setting.options(sim).access(Access::Inspect)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            store => Ok(Some(store?.prepared()?)),
+        }
     }
 
     /// Reads a few keys as soon as they are settled, and then everything after a drain.

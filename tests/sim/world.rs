@@ -10,7 +10,7 @@ use crate::bystander::Bystander;
 use crate::disk::{Crash, Plan, Sim, Synced};
 use crate::host::Host;
 use crate::model::{Change, Model, Root};
-use crate::recovery::{Judge, Objection, Setting};
+use crate::recovery::{Judge, Objection, Setting, spoil_index};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
@@ -212,6 +212,9 @@ impl World {
         self.bystander = None;
         self.open.clear();
         self.stores.clear();
+        if self.rng.u8(..8) == 0 {
+            spoil_index(&next);
+        }
         next.state().failures = self.sim.state().failures;
         (self.host, self.sim) = (Host::open(&next, self.judge.setting.is_power()), next);
         self.plan();

@@ -206,7 +206,7 @@ fn special_files_and_impossible_arguments_are_refused() {
             && transaction.truncate("file", u64::MAX).is_err()
     );
     assert!(
-        transaction.write("file", 1 << 62, b"x").is_err()
+        transaction.write("file", i64::MAX as u64, b"x").is_err()
             && transaction.setxattr("file", b"", b"").is_err()
     );
     assert!(
