@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from tests.extension_case import ExtensionCase, add
+from tests.extension_case import ExtensionCase, add, tree
 
 PREPARE = "PREPARE TRANSACTION 'p'"
 # Where the backend dies, in which statements, and what the server has then recorded.
@@ -89,6 +89,19 @@ class CrashesTest(ExtensionCase):
         self.server.stop()
         self.server.start({"max_worker_processes": 8})
         self.eventually(lambda: self.names_on_disk() == {"7"})
+
+    def test_a_drain_of_a_large_transaction_survives_a_stop(self):
+        each = "SELECT count(rescind.{}) FROM generate_series(1, 5000) n;"
+        self.restart("fast", durability="process")
+        self.sql(each.format("create(n::text, repeat('o', 2000)::bytea)"))
+        before = tree(self.root)
+        changes = ["write(n::text, 0, repeat('n', 3000)::bytea)", "rename(n::text, 'moved' || n)"]
+        self.session().sql("BEGIN;" + "".join(map(each.format, changes)))
+        self.restart()
+        self.assertEqual(self.sql("SELECT rescind.read('1') = repeat('o', 2000)::bytea"), "t")
+        self.restart()
+        self.wait_for_sql("TABLE rescind.pending", "")
+        self.assertEqual(tree(self.root), before)
 
     def test_a_store_that_fails_after_the_commit_only_warns(self):
         self.hold_worker()

@@ -1,6 +1,8 @@
 """The extension's files follow commits, rollbacks, savepoints and other sessions."""
 
 import random
+import re
+from pathlib import Path
 
 from cluster import Failed
 from tests.extension_case import ExtensionCase, add, tree
@@ -50,6 +52,11 @@ class FilesTest(ExtensionCase):
         self.assertEqual(tree(self.root), before)
         self.sql(EVERY_CHANGE)
         self.assertEqual(tree(self.root), AFTER)
+
+    def test_the_manuals_example(self):
+        manual = (Path(__file__).parents[3] / "docs/postgres.md").read_text()
+        example = re.search(r"```sql\n(.*?)```", manual, re.DOTALL)[1]
+        self.assertEqual(self.sql(f"DROP EXTENSION rescind_files; {example}"), "paid")
 
     def test_reads(self):
         self.sql(BEFORE + EVERY_CHANGE)
