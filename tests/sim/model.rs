@@ -181,7 +181,7 @@ impl Root {
             }
             Op::Unlink(path) | Op::Rmdir(path) => drop(self.paths.remove(path)),
             Op::Link(existing, path) => drop(self.paths.insert(path.clone(), self.paths[existing])),
-            Op::Rename(old, new) if self.paths.get(old) == self.paths.get(new) => {}
+
             Op::Rename(old, new) => {
                 let moved = self
                     .paths

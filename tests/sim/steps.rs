@@ -193,7 +193,7 @@ impl World {
         self.trace(format_args!("  {}", operation::brief(&ops)));
         let failures = self.sim.state().failures;
         match operation::perform(&mut self.open[at].transaction, &ops) {
-            Ok(()) => self.open[at].changes.extend(ops.into_iter().map(|op| Change::File(op, now))),
+            Ok(()) => self.record(at, ops, now),
             Err(error)
                 if self.sim.state().failures != failures
                     || error.kind() == ErrorKind::ReopenNeeded =>
@@ -210,6 +210,19 @@ impl World {
             Err(error) => return Err(error.into()),
         }
         Ok(())
+    }
+
+    /// Leaves out a rename between two names of one file: it did nothing, and so owns neither.
+    fn record(&mut self, at: usize, ops: Vec<Op>, now: i64) {
+        let (mut view, changes) = (self.model.committed.clone(), &mut self.open[at].changes);
+        view.apply(changes);
+        for op in ops {
+            if !matches!(&op, Op::Rename(old, new) if view.paths.get(new) == Some(&view.paths[old]))
+            {
+                changes.push(Change::File(op, now));
+                view.apply(&changes[changes.len() - 1..]);
+            }
+        }
     }
 
     /// A batch so long that it syncs the whole file system.
