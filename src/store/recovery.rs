@@ -100,6 +100,8 @@ impl Engine {
         let replayed_records = locked.replay(&trust)?;
         locked.check_tail(&trust)?;
         if rebuild && !self.is_inspecting {
+            // The segments of a transaction that was undone whole may already hold other records.
+            locked.abort_undecided(false)?;
             drop(locked);
             self.rebuild_index(trust.nothing)?;
             locked = self.lock()?;
