@@ -72,7 +72,7 @@ install: all
 	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(VERSION)|' \
 	    rescind.pc.in > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
 
-include c_tests/rules.mk benches/rules.mk tests/packaging/rules.mk
+include c_tests/rules.mk benches/rules.mk fuzz/rules.mk tests/packaging/rules.mk
 -include bindings/postgres/rules.mk
 
 test: test-rust test-header test-c test-python

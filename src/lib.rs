@@ -34,3 +34,9 @@ pub use error::{Error, ErrorKind};
 #[cfg(feature = "std")]
 pub use files::open::{open, open_async};
 pub use region::{Line, Region};
+
+/// Runs the Rust examples of the README and the manual.
+#[cfg(all(doctest, feature = "std"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/store.md")]
+struct Manual;

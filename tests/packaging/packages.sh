@@ -15,7 +15,8 @@ export CARGO_TARGET_DIR
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 cd "$scratch"
 
-has_command() { [ -f "$root/src/bin/rescind/main.rs" ]; }
+# Prints the README's example in one language.
+readme_example() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{//!p}" "$root/README.md"; }
 
 use_python_package() {
     echo "pip install $1"
@@ -31,7 +32,8 @@ assert rescind.__version__ == sys.argv[1]
 package = pathlib.Path(rescind.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists()
 PYTHON
-    if has_command; then venv/bin/rescind --version | grep -F "$version"; fi
+    readme_example python | (cd "$(mktemp -dp "$scratch")" && "$scratch/venv/bin/python")
+    venv/bin/rescind --version | grep -F "$version"
     venv/bin/pip uninstall --quiet --yes rescind
 }
 
@@ -51,14 +53,15 @@ crate() {
     tar -xf "$CARGO_TARGET_DIR/package/rescind-$version.crate"
     cargo new --quiet --vcs none user
     echo "rescind = { path = \"../rescind-$version\" }" >>user/Cargo.toml
-    echo 'fn main() { assert!(rescind::prepared::Table::size(4).is_ok()); }' >user/src/main.rs
+    readme_example rust >user/src/main.rs
     cp "$root/Cargo.lock" user
     cargo run --quiet --manifest-path user/Cargo.toml
 }
 
 # $1: the folder that holds the libraries.
 use_c_libraries() {
-    local example=$root/c_tests/examples/prepared.c
+    local example=readme.c
+    readme_example c >$example
     export PKG_CONFIG_LIBDIR=$1/pkgconfig
     [ "$(pkg-config --modversion rescind)" = "$version" ]
     ${CC:-cc} -o shared "$example" $(pkg-config --cflags --libs rescind)
@@ -66,7 +69,7 @@ use_c_libraries() {
     LD_LIBRARY_PATH=$1 ./shared
     ${CC:-cc} -static -o static "$example" $(pkg-config --static --cflags --libs rescind)
     ./static
-    ${CC:-cc} -o core "$example" $(pkg-config --cflags --libs-only-L rescind) -lrescind_core
+    ${CC:-cc} -o core "$root/c_tests/examples/prepared.c" $(pkg-config --cflags --libs-only-L rescind) -lrescind_core
     ./core
 }
 
@@ -75,7 +78,7 @@ c_libraries() {
     make_install() { CARGO_TARGET_DIR=$(dirname "$CARGO_TARGET_DIR") make -sC "$root" install "$@"; }
     make_install PREFIX="$scratch/prefix"
     use_c_libraries "$scratch/prefix/lib"
-    if has_command; then prefix/bin/rescind --version | grep -F "$version"; fi
+    prefix/bin/rescind --version | grep -F "$version"
 
     make_install PREFIX=/opt/rescind DESTDIR="$scratch/stage"
     grep -x prefix=/opt/rescind stage/opt/rescind/lib/pkgconfig/rescind.pc >/dev/null

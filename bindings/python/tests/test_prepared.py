@@ -128,10 +128,3 @@ class PreparedTableTest(unittest.TestCase):
             thread.join()
         with table.checkpoint(4000) as entries:
             self.assertEqual([entry.xid for entry in entries], list(range(0, 4000, 2)))
-
-    def test_the_manual_runs(self):
-        manual = (Path(__file__).parents[3] / "docs/prepared.md").read_text()
-        blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-        self.assertTrue(blocks)
-        for block in blocks:
-            exec(block, {})
