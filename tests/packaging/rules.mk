@@ -1,9 +1,11 @@
 # make test-packages   installs by pip, cargo and `make install`, and uses each from elsewhere
+# make test-abi        compares the C ABI with each release's; needs abigail-tools
+# make test-aarch64    the core's tests under qemu-user; needs Rust's aarch64 target and a cross gcc
 # make lint            rustfmt, clippy, rustdoc, ruff and mypy
 
 LINTERS := build/linters
 
-.PHONY: test-symbols test-no-std test-packages test-header-c++ lint
+.PHONY: test-abi test-aarch64 test-symbols test-no-std test-packages test-header-c++ lint
 
 test: test-symbols test-no-std
 
@@ -19,6 +21,15 @@ test-no-std:
 test-header-c++:
 	$(CXX) -std=c++17 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/rescind.h
 
+test-abi: $(LIBRARIES)
+	CC="$(CC)" tests/abi/check.sh
+
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-gnu-gcc
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-aarch64:
+	$(CARGO) test --target aarch64-unknown-linux-gnu --no-default-features \
+	    --lib --test pool --test 'undo_*' --test 'prepared_*'
+
 test-packages: all
 	PYTHON="$(PYTHON)" tests/packaging/packages.sh
 
@@ -29,6 +40,7 @@ $(LINTERS)/installed: tests/packaging/linters.txt
 
 lint: $(LINTERS)/installed
 	$(CARGO) fmt --check
+	rustfmt --check --edition 2024 fuzz/*.rs fuzz/*/*.rs benches/*/src/*.rs
 	$(CARGO) clippy --quiet --all-targets --features capi -- -D warnings
 	$(CARGO) clippy --quiet --lib --no-default-features --features capi -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --quiet --lib --no-deps

@@ -1,9 +1,7 @@
 import copy
 import doctest
-import re
 import threading
 import unittest
-from pathlib import Path
 
 import rescind
 from rescind import PreparedTable, Status

@@ -1,0 +1,180 @@
+//! What was stored with a release opens, whole, in every later one. The samples in tests/format are
+//! never rewritten: `cargo test --test format -- --ignored` adds those of a new version.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rescind::prepared::{Entry, Table, spill};
+use rescind::store::{Access, Options, Phase, Scope, Store, Transaction};
+use rescind::undo::NewRecord;
+use rescind::{ErrorKind, Line, Region};
+use tempfile::TempDir;
+
+const NEWEST: &str = "1";
+
+fn sample(version: &str, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format").join(version).join(name)
+}
+
+fn tar(directory: &Path, options: &str, archive: &Path, rest: &[&str]) {
+    let status =
+        Command::new("tar").current_dir(directory).arg(options).arg(archive).args(rest).status();
+    assert!(status.unwrap().success());
+}
+
+fn unpack(version: &str, name: &str) -> TempDir {
+    let root = tempfile::tempdir().unwrap();
+    tar(root.path(), "-xzf", &sample(version, name), &["--no-same-owner"]);
+    root
+}
+
+fn open(root: &TempDir, access: Access) -> Store {
+    rescind::open(root, Options::default().worker(false).access(access)).unwrap()
+}
+
+/// Confirms all of a scope's records, and gives their payloads in order.
+fn undo(store: &Store, scope: Scope) -> String {
+    let mut payloads = Vec::new();
+    while let Some(batch) = store.pull(scope, 1).unwrap() {
+        payloads.push(String::from_utf8(batch.records()[0].payload().to_vec()).unwrap());
+        batch.confirm(1).unwrap();
+    }
+    payloads.join(", ")
+}
+
+fn check_store(root: &TempDir) {
+    let store = open(root, Access::Existing);
+    assert!(store.verify().unwrap() > 0);
+    let unfinished = store.unfinished().unwrap();
+    let found: Vec<_> = unfinished.iter().map(|each| (each.phase, each.records)).collect();
+    assert_eq!(
+        found,
+        [(Phase::Aborted, 3), (Phase::Prepared, 1), (Phase::Prepared, 10), (Phase::Aborted, 1)]
+    );
+    assert_eq!(store.prepared().unwrap(), [&b"pages"[..], b"files \xFF"]);
+
+    let mut chain = Vec::new();
+    let mut note = |what, path: &[u8]| chain.push(format!("{what} {}", path.escape_ascii()));
+    let visit = |found: &rescind::store::Described<'_>| {
+        note(found.what, if found.what == "scratch" { b"" } else { found.path.as_ref().unwrap() });
+        true
+    };
+    store.dump(unfinished[2].xid, visit).unwrap();
+    let expected = "remove gone, rename d/b, replace d/a, attribute d/a, owner d/a, contents d/a, \
+                    mode d/a, create d/e, scratch , share d";
+    assert_eq!(chain.join(", "), expected);
+
+    assert_eq!(undo(&store, Scope::Key(1)), "", "committed");
+    assert_eq!(undo(&store, Scope::Key(3)), "", "settled already");
+    assert_eq!(undo(&store, Scope::Key(4)), "tied");
+    assert_eq!(undo(&store, Scope::Key(2)), "second, first");
+    assert_eq!(undo(&store, Scope::Any), "unfinished");
+    let mut transaction = store.begin().unwrap();
+    let taken = transaction.append(NewRecord::page_image(&6, 0, b"")).unwrap_err();
+    assert_eq!((taken.kind(), taken.owner()), (ErrorKind::Conflict, Some(unfinished[1].xid)));
+    transaction.commit().unwrap();
+    store.rollback_prepared(b"pages", false).unwrap();
+    assert_eq!(undo(&store, Scope::Key(6)), "prepared");
+
+    // Unpacking made new inodes, so the file operations can be committed but not undone.
+    store.commit_prepared(b"files \xFF").unwrap();
+    assert_eq!(fs::read(root.path().join("d/b")).unwrap(), b"replaced");
+    assert!(!root.path().join(format!(".rescind/hold-{}", unfinished[2].xid)).exists());
+    assert_eq!(store.unfinished().unwrap(), []);
+}
+
+#[test]
+fn stores_of_version_1_open() {
+    for name in ["killed.tar.gz", "closed.tar.gz"] {
+        check_store(&unpack("1", name));
+        let without_index = unpack("1", name);
+        fs::remove_file(without_index.path().join(".rescind/index")).unwrap();
+        check_store(&without_index);
+    }
+}
+
+const SPILLED: [(Entry<'_>, &[u8]); 2] =
+    [(Entry::new(7, b"", 10, 20), b"locks"), (Entry::new(1 << 40, b"order \xFF", 20, 30), b"")];
+
+#[test]
+fn a_spill_file_of_version_1_loads() {
+    let file = fs::read(sample("1", "spill")).unwrap();
+    let reader = spill::Reader::new(&file).unwrap();
+    let fields = |entry: Entry<'_>, state: &[u8]| {
+        (entry.xid, entry.gid.to_vec(), entry.start, entry.end, state.to_vec())
+    };
+    let found: Vec<_> =
+        reader.records().flatten().map(|record| fields(record.entry, record.state)).collect();
+    assert_eq!(
+        (reader.redo(), &found[..]),
+        (99, &SPILLED.map(|(entry, state)| fields(entry, state))[..])
+    );
+    with_table(|table| {
+        table.load(reader).unwrap();
+        assert_eq!(table.find_gid(b"order \xFF").unwrap().unwrap().xid, 1 << 40);
+    });
+}
+
+fn with_table(work: impl FnOnce(&mut Table<'_>)) {
+    let mut memory = vec![Line::ZERO; Line::count(Table::size(2).unwrap())];
+    work(&mut Table::init(Region::new(&mut memory), 2, 0).unwrap());
+}
+
+/// Returns the transaction that is left open.
+fn fill_store(store: &Store) -> rescind::store::Result<Transaction> {
+    let mut committed = store.begin()?;
+    committed.append(NewRecord::page_image(&1, 0, b"committed"))?;
+    committed.mkdir("d", 0o755)?;
+    committed.create("d/a", b"original", 0o644)?;
+    committed.create("gone", b"held", 0o644)?;
+    committed.commit()?;
+
+    let mut aborted = store.begin()?;
+    aborted.append(NewRecord::page_image(&2, 0, b"first"))?;
+    aborted.append(NewRecord::page_image(&3, 0, b"settled"))?;
+    aborted.append(NewRecord::page_image(&2, 8, b"second"))?;
+    aborted.append(NewRecord::host(300, &[4, 5], b"tied"))?;
+    aborted.rollback(false)?;
+    undo(store, Scope::Key(3));
+
+    let mut pages = store.begin()?;
+    pages.append(NewRecord::page_image(&6, 0, b"prepared"))?;
+    pages.prepare(b"pages")?;
+
+    let mut files = store.begin()?;
+    files.mkdir("d/e", 0o755)?;
+    files.chmod("d/a", 0o600)?;
+    files.write("d/a", 1, b"X")?;
+    files.chown("d/a", None, None)?;
+    files.setxattr("d/a", b"user.a", b"1")?;
+    files.replace("d/a", b"replaced")?;
+    files.rename("d/a", "d/b")?;
+    files.unlink("gone")?;
+    files.prepare(b"files \xFF")?;
+
+    let mut unfinished = store.begin()?;
+    store.flush(unfinished.append(NewRecord::page_image(&7, 0, b"unfinished"))?)?;
+    Ok(unfinished)
+}
+
+#[test]
+#[ignore = "writes the samples of a new format version"]
+fn write_samples() {
+    fs::create_dir(sample(NEWEST, "")).expect("this version has its samples already");
+    let root = tempfile::tempdir().unwrap();
+    let store = open(&root, Access::Create);
+    let unfinished = fill_store(&store).unwrap();
+    let rest = ["--sparse", "--numeric-owner", "--exclude=shared", "."];
+    tar(root.path(), "-czf", &sample(NEWEST, "killed.tar.gz"), &rest);
+    drop((unfinished, store));
+    tar(root.path(), "-czf", &sample(NEWEST, "closed.tar.gz"), &rest);
+
+    with_table(|table| {
+        let mut file = [0; 256];
+        let mut writer = spill::Writer::begin(&mut file, 99, table, None).unwrap();
+        SPILLED.into_iter().try_for_each(|(entry, state)| writer.append(entry, state)).unwrap();
+        let size_bytes = writer.finish();
+        fs::write(sample(NEWEST, "spill"), &file[..size_bytes]).unwrap();
+    });
+}
