@@ -33,7 +33,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             (Walk::new(1, head, 0), [Record::default(); 7], [0; 64]);
         while let Ok(count @ 1..) = walk.next(&log, &mut step) {
             group_by_page(&mut step[..count]);
-            (0..count).for_each(|at| drop(apply_page(&step[at..count], &mut page)));
+            for at in 0..count {
+                let _ = apply_page(&step[at..count], &mut page);
+            }
         }
         let _ = log.discard(log.end().saturating_sub(8 * u64::from(how)));
         head = log.append(1, 0, NewRecord::page_image(&1, 0, &[0; 500])).unwrap_or(head);

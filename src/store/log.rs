@@ -97,12 +97,12 @@ impl Locked<'_> {
         // SAFETY: the range is in the extent and beyond the end, where only the mutex's holder goes.
         let into = unsafe { slice::from_raw_parts_mut(base.add(offset), stride) };
         let unsynced = position.saturating_sub(engine.control().synced.load(Acquire));
-        let unsynced_bytes =
+        let distance =
             u32::try_from(unsynced).ok().filter(|_| engine.is_power).unwrap_or(u32::MAX);
         let header = Header {
             xid: placing.xid,
             previous: placing.previous,
-            unsynced_bytes,
+            distance,
             ..Header::default()
         };
         record.encode(header, placing.links, position ^ engine.salt, into);

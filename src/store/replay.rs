@@ -125,7 +125,7 @@ impl Locked<'_> {
                 let bytes = words[at..].as_bytes();
                 let Ok((header, _)) = Header::ref_from_prefix(bytes) else { break };
                 let is_likely =
-                    header.kind != 0 && header.flags < 4 && header.unsynced_bytes.is_multiple_of(8);
+                    header.kind != 0 && header.flags < 4 && header.distance.is_multiple_of(8);
                 if !is_likely
                     || header.previous >= position
                     || header.size_bytes as usize > bytes.len()
@@ -137,7 +137,7 @@ impl Locked<'_> {
                 };
                 budget_bytes = left;
                 match Record::decode(bytes, position, engine.salt) {
-                    Ok(_) if position.saturating_sub(header.unsynced_bytes.into()) > end => {
+                    Ok(_) if position.saturating_sub(header.distance.into()) > end => {
                         return Ok(true);
                     }
                     Ok(record)

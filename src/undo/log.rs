@@ -14,6 +14,9 @@ use crate::region::{Preamble, Signature};
 use crate::{Error, ErrorKind, Region};
 
 const STATE_BYTES: usize = 64;
+/// Following links, each cache miss waits for the last. So a record also says where its chain lies
+/// this many records back, and a walk has that many misses under way. It is only a hint.
+const LOOKAHEAD: usize = 6;
 
 #[repr(C)]
 struct State {
@@ -100,12 +103,13 @@ impl<'a> Log<'a> {
         if position + stride - start > capacity {
             return Err(Error::new(ErrorKind::Full, "the log is full"));
         }
+        let distance = (position - self.ring().ancestor(previous).unwrap_or(position)) as u32;
         // SAFETY: `at + stride` is within the ring, and `&mut self` excludes other access.
         let into = unsafe {
             let first = self.region.base().add(STATE_BYTES + at as usize);
             slice::from_raw_parts_mut(first, stride as usize)
         };
-        record.encode(Header { xid, previous, ..Header::default() }, &[], position, into);
+        record.encode(Header { xid, previous, distance, ..Header::default() }, &[], position, into);
         // In this order, a kill leaves at worst a start beyond the end, which reads as empty.
         self.state_mut().start = start;
         compiler_fence(Ordering::Release);
@@ -179,6 +183,15 @@ struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
+    /// The record that a walk reaches `LOOKAHEAD` steps after one whose link is `previous`.
+    #[inline]
+    fn ancestor(&self, previous: u64) -> Option<u64> {
+        (1..LOOKAHEAD).try_fold(previous, |position, _| {
+            let (header, _) = Header::ref_from_prefix(self.bytes_at(position)?).ok()?;
+            (1..position).contains(&header.previous).then_some(header.previous)
+        })
+    }
+
     /// The bytes from `position` to the end of the log or the wrap.
     #[inline(always)]
     fn bytes_at(&self, position: u64) -> Option<&'a [u8]> {
@@ -247,12 +260,9 @@ impl Walk {
     fn read<'l>(&self, ring: &Ring<'l>) -> Result<Record<'l>, Error> {
         let link_at = if self.linked_from == 0 { self.next } else { self.linked_from };
         let bytes = ring.bytes_at(self.next).ok_or(Error::damaged(OUTSIDE, link_at))?;
-        // Start the previous record on its way before this one's checksum is worked out.
         if let Ok((header, _)) = Header::ref_from_prefix(bytes) {
-            let back = self.next.wrapping_sub(header.previous) as usize;
-            for line in 0..(header.size_bytes as usize).min(512).div_ceil(64) + 1 {
-                prefetch(bytes.as_ptr().wrapping_sub(back).wrapping_add(64 * line));
-            }
+            let ahead = bytes.as_ptr().wrapping_sub(header.distance as usize);
+            (0..4).for_each(|line| prefetch(ahead.wrapping_add(56 * line)));
         }
         let record = Record::decode(bytes, self.next, 0)?;
         if record.xid != self.xid {

@@ -42,7 +42,8 @@ pub(crate) struct Header {
     pub previous: u64,
     pub offset: u32,
     /// In the store, how far this record lay beyond the synced log; `u32::MAX` if unknown.
-    pub unsynced_bytes: u32,
+    /// In memory, how far back lies the record that a walk should prefetch.
+    pub distance: u32,
 }
 
 assert_eq_size!(Header, [u8; HEADER_BYTES]);
