@@ -16,6 +16,7 @@
 extern crate std;
 
 mod error;
+mod prefetch;
 mod region;
 
 pub mod pool;

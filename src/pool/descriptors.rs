@@ -178,7 +178,7 @@ impl<'a> Pool<'a> {
 
     #[inline(always)]
     pub(super) fn prefetch(&self, buffer: u32) {
-        super::prefetch(self.address(buffer, self.relation));
+        crate::prefetch::prefetch(self.address(buffer, self.relation));
     }
 
     /// The buffer's tag, or nothing if it is empty or outside the pool.

@@ -118,23 +118,17 @@ pub(super) struct Filter<'a> {
 
 impl Filter<'_> {
     /// The golden ratio spreads consecutive identifiers evenly.
-    pub const MULTIPLIER: u32 = 0x9E37_79B1;
+    const MULTIPLIER: u32 = 0x9E37_79B1;
 
     /// Takes a product down to a bit number within the filter.
     #[inline(always)]
-    pub fn shift(&self) -> u32 {
+    fn shift(&self) -> u32 {
         32 - 5 - self.words.len().trailing_zeros()
     }
 
     #[inline(always)]
     fn bit(&self, identifier: u32) -> usize {
         (identifier.wrapping_mul(Self::MULTIPLIER) >> self.shift()) as usize
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    pub fn words(&self) -> &[u32] {
-        self.words
     }
 
     #[inline(always)]

@@ -54,7 +54,7 @@ pub(super) fn slot_of(xid: u64) -> usize {
 }
 
 impl Locked<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn apply(&mut self, record: &Record<'_>, extent: u32, spot: Option<Spot>) -> Result<()> {
         let (engine, at, position) = (self.engine, slot_of(record.xid()), record.position());
         let damaged = |cause| engine.log_damage(crate::Error::damaged(cause, 0), extent, position);
@@ -126,14 +126,14 @@ impl Locked<'_> {
     pub fn spot_for(&mut self, key: u64, chain: usize, needed: usize) -> Result<Spot> {
         match self.index().own_spot(key, chain) {
             Some(spot) => Ok(spot),
-            None => self.free_spot(key, needed),
+            None => self.free_spot(key, chain, needed),
         }
     }
 
     #[inline]
-    pub fn free_spot(&mut self, key: u64, needed: usize) -> Result<Spot> {
+    pub fn free_spot(&mut self, key: u64, chain: usize, needed: usize) -> Result<Spot> {
         loop {
-            match self.index().free_spot(key, needed) {
+            match self.index().free_spot(key, chain, needed) {
                 Some(spot) => return Ok(spot),
                 None => self.add_level()?,
             }
@@ -158,7 +158,11 @@ impl Locked<'_> {
         };
         // Counted first: whoever finds a key free must then find the count changed.
         engine.control().releases.fetch_add(family as u64, SeqCst);
+        let has_gaps = mark.offset() >> 1 & Chain::HAS_GAPS;
         for &[key, older] in lowered {
+            if has_gaps != 0 {
+                self.slots()[at].undoing[family as usize].gaps.add(key);
+            }
             if !self.views.skip_index {
                 self.index()
                     .lower(key, chain_at, older)
@@ -166,7 +170,7 @@ impl Locked<'_> {
             }
         }
         let chain = &mut self.chains()[chain_at];
-        chain.flags |= mark.offset() >> 1 & Chain::HAS_GAPS;
+        chain.flags |= has_gaps;
         (chain.head, chain.records) = (mark.previous(), *records);
         let undoing = &mut self.slots()[at].undoing[family as usize];
         let before = std::mem::replace(&mut undoing.reserved_bytes, *reserved_bytes);

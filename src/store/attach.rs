@@ -62,7 +62,7 @@ impl Engine {
                     / u64::from(facts.geometry.segment_bytes);
                 let extents = checkpoint.head.extents.max(in_file.min(1 << 16) as u32);
                 let lines = Line::count(offsets.size_bytes(extents));
-                Backing::Private((0..lines).map(|_| UnsafeCell::new(Line::ZERO)).collect())
+                copy_shared(disk, &home, lines)?
             }
             _ => map_shared(disk, open("shared")?, &offsets)?,
         };
@@ -268,6 +268,19 @@ fn map_shared(disk: &Arc<dyn Disk>, file: File, offsets: &Offsets) -> Result<Bac
     disk.allocate(file.fd, 0, offsets.size_bytes(0) as u64).doing("reserving space", "shared")?;
     let fixed = file.map(0, offsets.size_bytes(256)).doing("mapping", "shared")?;
     Ok(Backing::Shared { file, fixed })
+}
+
+/// Private memory that starts as the last processes left theirs, which says how far the log reached.
+fn copy_shared(disk: &Arc<dyn Disk>, home: &File, lines: usize) -> Result<Backing> {
+    let mut memory: Box<[_]> = (0..lines).map(|_| UnsafeCell::new(Line::ZERO)).collect();
+    // SAFETY: the memory is ours and larger than a `Control`, and a line is any 64 bytes.
+    let control =
+        unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), size_of::<Control>()) };
+    match File::open(disk, home.fd, b"shared", Open::Read) {
+        Err(Errno::NOENT) => 0,
+        file => file.and_then(|file| disk.read(file.fd, 0, control)).doing("reading", "shared")?,
+    };
+    Ok(Backing::Private(memory))
 }
 
 fn survey(

@@ -18,7 +18,7 @@ use super::error::{Doing, Error, Result, own_path};
 use super::index::MAX_LEVELS;
 use super::options::Geometry;
 use super::segments::{LENGTH, MAX_EXTENTS, NUMBER};
-use super::shared::{COMMITTED, FREE, OPEN, PREPARED};
+use super::shared::{COMMITTED, FREE, Gaps, OPEN, PREPARED};
 use crate::ErrorKind;
 use crate::undo::key_index::Chain;
 
@@ -241,6 +241,9 @@ impl Locked<'_> {
             (slot.began, slot.prepare) = (saved.began, saved.prepare);
             slot.phase = if saved.prepare == 0 { OPEN } else { PREPARED };
             for (family, undoing) in slot.undoing.iter_mut().enumerate() {
+                if saved.chains[family].flags & Chain::HAS_GAPS != 0 {
+                    undoing.gaps = Gaps::ANY_KEY;
+                }
                 (undoing.reserved_bytes, undoing.mark) =
                     (saved.reserved_bytes[family], saved.marks[family]);
             }

@@ -117,7 +117,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
         self.check_process()?;
         let held = self.control().mutex.lock()?;

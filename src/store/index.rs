@@ -19,6 +19,7 @@ impl Engine {
         Shape {
             first_buckets: self.geometry.first_buckets as usize,
             growth_log2: 2,
+            neighbours_log2: 2,
             seed: self.salt,
         }
     }

@@ -12,7 +12,7 @@ use super::apply::{KIND_MARK, mark_bytes, slot_of};
 use super::engine::Engine;
 use super::error::Result;
 use super::log::{Placing, control_record};
-use super::shared::{ABORTED, Family, OPEN};
+use super::shared::{ABORTED, Family, Gaps, OPEN};
 use crate::undo::Record;
 use crate::undo::key_index::Chain;
 use crate::undo::pending::{Links, Pending};
@@ -35,6 +35,7 @@ pub(crate) struct Lease {
     pub resume: u64,
     pub is_stuck: bool,
     marked_head: u64,
+    gaps: Gaps,
     reserved_bytes: u64,
     settled_records: u64,
     /// The next mark's payload.
@@ -72,6 +73,7 @@ impl Lease {
             resume: undoing.resume,
             is_stuck: undoing.stuck != 0,
             marked_head: 0,
+            gaps: Gaps::ANY_KEY,
             reserved_bytes: 0,
             settled_records: 0,
             payload: std::vec![[0; 2]],
@@ -126,7 +128,9 @@ impl Lease {
     /// Moves a cursor past a record, and says whether the record is pending.
     #[inline]
     pub fn advance(&self, pending: &mut Pending, record: &Record<'_>) -> Result<bool> {
-        pending.advance_with(links_of(record), &self.chain, |key| self.newest(key))
+        pending.advance_with(links_of(record), &self.chain, |key| {
+            if self.gaps.may_hold(key) { self.newest(key) } else { Ok(record.position()) }
+        })
     }
 
     /// Notes that a record's inverse is durable. With `at_head`, no newer record is pending.
@@ -174,7 +178,8 @@ impl Lease {
         locked.finish_mark(at, self.family)?;
         self.chain = locked.chains()[chain];
         self.marked_head = self.chain.head;
-        self.reserved_bytes = locked.slots()[at].undoing[self.family as usize].reserved_bytes;
+        let undoing = &locked.slots()[at].undoing[self.family as usize];
+        (self.reserved_bytes, self.gaps) = (undoing.reserved_bytes, undoing.gaps);
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::apply::KIND_NEXT_SEGMENT;
 use super::engine::{Engine, Locked};
 use super::error::{Doing, Error, Result, own_path};
+use crate::prefetch::prefetch;
 use crate::undo::key_index::Spot;
 use crate::undo::record::{HEADER_BYTES, Header};
 use crate::undo::{NewRecord, Record};
@@ -87,24 +88,21 @@ impl Locked<'_> {
         Ok(position)
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, record: NewRecord<'_>, placing: Placing<'_>) -> Result<u64> {
         let (engine, position, guard) = (self.engine, self.engine.end(), crossbeam_epoch::pin());
         let (extent, stride) = (self.extent_of(position)?, record.stride(placing.links.len()));
         let offset = engine.split(position).1 as usize;
         assert!(offset + stride < engine.segment_bytes() as usize);
         let base = engine.mappings.get(&engine.log, extent, engine.segment_bytes(), &guard)?;
+        // The next records' lines, so that their stores do not wait at the mutex.
+        (4..8).for_each(|line| prefetch(base.wrapping_add(offset + stride + 64 * line)));
         // SAFETY: the range is in the extent and beyond the end, where only the mutex's holder goes.
         let into = unsafe { slice::from_raw_parts_mut(base.add(offset), stride) };
         let unsynced = position.saturating_sub(engine.control().synced.load(Acquire));
-        let distance =
-            u32::try_from(unsynced).ok().filter(|_| engine.is_power).unwrap_or(u32::MAX);
-        let header = Header {
-            xid: placing.xid,
-            previous: placing.previous,
-            distance,
-            ..Header::default()
-        };
+        let distance = u32::try_from(unsynced).ok().filter(|_| engine.is_power).unwrap_or(u32::MAX);
+        let header =
+            Header { xid: placing.xid, previous: placing.previous, distance, ..Header::default() };
         record.encode(header, placing.links, position ^ engine.salt, into);
         self.state.log_bytes += stride as u64;
         // SAFETY: `encode` just wrote it, at an aligned offset.
@@ -115,7 +113,7 @@ impl Locked<'_> {
     }
 
     /// Makes the record at the end of the log take effect, and moves the end past it.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, record: &Record<'_>, extent: u32, spot: Option<Spot>) -> Result<()> {
         let end = record.position() + stride_of(record);
         if record.kind() == KIND_NEXT_SEGMENT {

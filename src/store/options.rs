@@ -113,7 +113,7 @@ impl Geometry {
         segment_bytes: 4 << 20,
         checkpoint_bytes: 8 << 20,
         transactions: super::MAX_TRANSACTIONS as u32,
-        first_buckets: 64,
+        first_buckets: 256,
     };
 
     pub(crate) fn is_sound(&self) -> bool {

@@ -47,6 +47,12 @@ impl Locked<'_> {
     }
 
     pub fn replay(&mut self, trust: &Trust) -> Result<u64> {
+        // The index already has whatever was published, and writing it again would fault in a page
+        // for each record. A mark may not have reached it, though, and lowers later records' entries.
+        let has_mark =
+            self.slots().iter().any(|slot| slot.undoing.iter().any(|undoing| undoing.mark != 0));
+        let (skip_index, mut indexed_to) =
+            (self.views.skip_index, if has_mark { 0 } else { trust.reaches });
         for chain in 0..self.chains().len() {
             match self.replay_mark(chain, trust) {
                 Err(_) if trust.nothing => {}
@@ -69,6 +75,10 @@ impl Locked<'_> {
             ) {
                 break;
             }
+            if kind == KIND_MARK {
+                indexed_to = 0;
+            }
+            self.views.skip_index = skip_index || record.position() < indexed_to;
             self.publish(&record, extent, None)?;
             match kind {
                 KIND_MARK => self.replay_mark(2 * slot_of(xid) + offset as usize % 2, trust)?,
@@ -78,6 +88,7 @@ impl Locked<'_> {
             }
             count += 1;
         }
+        self.views.skip_index = skip_index;
         self.engine.control().records_read.fetch_add(count, SeqCst);
         Ok(count)
     }

@@ -50,7 +50,7 @@ impl Engine {
 
 impl Locked<'_> {
     /// The extent that holds a position.
-    #[inline]
+    #[inline(always)]
     pub fn extent_of(&mut self, position: u64) -> Result<u32> {
         let (number, _) = self.engine.split(position);
         let guess = self.state.extent_guesses[number as usize % 256].into();

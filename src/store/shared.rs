@@ -138,6 +138,34 @@ pub(super) struct Undoing {
     pub resume: u64,
     /// A whole pass left records pending, so only an explicit drain tries again.
     pub stuck: u32,
+    pub gaps: Gaps,
+}
+
+/// A filter over the keys that were settled out of turn. The drain asks the key index only about
+/// those that pass, and so is spared a cache miss for each record.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Gaps([u64; 8]);
+
+impl Gaps {
+    pub const ANY_KEY: Self = Self([u64::MAX; 8]);
+
+    #[inline]
+    fn place(key: u64) -> (usize, u64) {
+        let bit = key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 55;
+        (bit as usize / 64, 1 << (bit % 64))
+    }
+
+    pub fn add(&mut self, key: u64) {
+        let (word, bit) = Self::place(key);
+        self.0[word] |= bit;
+    }
+
+    #[inline]
+    pub fn may_hold(&self, key: u64) -> bool {
+        let (word, bit) = Self::place(key);
+        self.0[word] & bit != 0
+    }
 }
 
 /// Where the parts of the file lie.

@@ -119,7 +119,7 @@ impl Writer {
         let mut spot = None;
         for (&key, link) in record.keys.iter().zip(links) {
             spot = Some(if link == 0 {
-                locked.free_spot(key, key_count)?
+                locked.free_spot(key, chain, key_count)?
             } else {
                 locked.spot_for(key, chain, key_count)?
             });
@@ -140,7 +140,7 @@ impl Writer {
 
     /// Locks the store at a moment when no other transaction has any of the keys, and finds this
     /// one's newest record on each.
-    #[inline]
+    #[inline(always)]
     fn lock_keys(&self, keys: &[u64], family: Family, links: &mut [u64]) -> Result<Locked<'_>> {
         'again: loop {
             let mut locked = self.engine.lock()?;

@@ -14,7 +14,6 @@ use core::sync::atomic::{Ordering, compiler_fence};
 use static_assertions::assert_eq_size;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::log::prefetch;
 use crate::Error;
 
 pub(crate) const ENTRIES_PER_BUCKET: usize = 12;
@@ -71,6 +70,8 @@ pub(crate) struct Shape {
     pub first_buckets: usize,
     /// Each level is `1 << growth_log2` times the one before.
     pub growth_log2: u32,
+    /// Keys that differ only in this many low bits share their buckets, and so their cache misses.
+    pub neighbours_log2: u32,
     pub seed: u64,
 }
 
@@ -83,7 +84,8 @@ impl Shape {
     /// The key's bucket in each level.
     #[inline(always)]
     fn path(self, key: u64, levels: u32) -> impl Iterator<Item = usize> {
-        let (mut hash, mut start, mut size) = (key ^ self.seed, 0, self.first_buckets);
+        let (mut hash, mut start, mut size) =
+            (key >> self.neighbours_log2 ^ self.seed, 0, self.first_buckets);
         (0..levels).map(move |_| {
             let product = u128::from(hash ^ 0xE703_7ED1_A0B4_28DB) * 0xA076_1D64_78BD_642F;
             hash = (product as u64 ^ (product >> 64) as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
@@ -134,13 +136,6 @@ impl KeyIndex<'_> {
     #[inline]
     pub fn find(&self, key: u64, wanted: impl Fn(usize) -> bool) -> Result<Option<Hit>, Error> {
         let levels = (*self.depth).min(self.levels);
-        for bucket in self.shape.path(key, levels).skip(2) {
-            for line in 0..4 {
-                prefetch(
-                    self.buckets.as_ptr().wrapping_add(bucket).cast::<u8>().wrapping_add(64 * line),
-                );
-            }
-        }
         let mut newest: Option<Hit> = None;
         for at in self.shape.path(key, levels) {
             let bucket = self.checked(at)?;
@@ -166,10 +161,14 @@ impl KeyIndex<'_> {
     /// Where to enter a key that has no pending record, if at least `needed` entries are free along
     /// its path. Asking for as many as a record has keys guarantees room for them all.
     #[inline]
-    pub fn free_spot(&self, key: u64, needed: usize) -> Option<Spot> {
-        let (mut first, mut found) = (None, 0);
+    pub fn free_spot(&self, key: u64, chain: usize, needed: usize) -> Option<Spot> {
+        let (mut first, mut found, depth) = (None, 0, self.chains[chain].depth);
         for (at, level) in self.shape.path(key, self.levels).zip(0..) {
             let bucket = &self.buckets[at];
+            // A chain that has grown two levels beyond this one has filled it, and need not look.
+            if self.shape.growth_log2 != 0 && level + 2 < depth && bucket.was_full() {
+                continue;
+            }
             for entry in (0..ENTRIES_PER_BUCKET).filter(|&entry| self.live(bucket, entry).is_none())
             {
                 first.get_or_insert(Spot { bucket: at, entry, level });

@@ -10,6 +10,7 @@ use static_assertions::assert_eq_size;
 use zerocopy::FromBytes;
 
 use super::record::{Header, NewRecord, Record};
+use crate::prefetch::prefetch;
 use crate::region::{Preamble, Signature};
 use crate::{Error, ErrorKind, Region};
 
@@ -270,15 +271,4 @@ impl Walk {
         }
         Ok(record)
     }
-}
-
-#[inline(always)]
-pub(super) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 has it.
-    unsafe {
-        core::arch::x86_64::_mm_prefetch(address.cast(), core::arch::x86_64::_MM_HINT_T0);
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

@@ -102,10 +102,12 @@ impl<'a> NewRecord<'a> {
     #[inline]
     pub(crate) fn encode(&self, header: Header, links: &[u64], seed: u64, into: &mut [u8]) {
         let mut size_bytes = HEADER_BYTES;
-        for part in [self.keys.as_bytes(), links.as_bytes(), self.payload] {
-            into[size_bytes..][..part.len()].copy_from_slice(part);
-            size_bytes += part.len();
+        for word in self.keys.iter().chain(links) {
+            into[size_bytes..][..8].copy_from_slice(word.as_bytes());
+            size_bytes += 8;
         }
+        into[size_bytes..][..self.payload.len()].copy_from_slice(self.payload);
+        size_bytes += self.payload.len();
         let header = Header {
             size_bytes: size_bytes as u32,
             kind: self.kind,

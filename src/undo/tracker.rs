@@ -119,7 +119,7 @@ impl Tracker<'_> {
             return Ok(false);
         }
         let has_room =
-            |(&key, older)| older != 0 || parts.index.free_spot(key, keys.len()).is_some();
+            |(&key, older)| older != 0 || parts.index.free_spot(key, at, keys.len()).is_some();
         if parts.state.free_nodes < keys.len() as u64 || !keys.iter().zip(older).all(has_room) {
             return Err(Error::new(ErrorKind::Full, "the tracker holds as many keys as it can"));
         }
@@ -325,7 +325,7 @@ impl Parts<'_> {
         }
         let id = self.index.chains[at].head;
         for &key in keys {
-            let spot = self.index.own_spot(key, at).or_else(|| self.index.free_spot(key, 1));
+            let spot = self.index.own_spot(key, at).or_else(|| self.index.free_spot(key, at, 1));
             self.index.put(spot.ok_or(ErrorKind::Damaged)?, key, at, id);
         }
         self.index.chains[at].records += 1;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use fastrand::Rng;
-use rescind::pool::{Cursor, EMPTY_BLOCK, Index, Kernel, Layout, Pool, Query, Target};
+use rescind::pool::{Cursor, EMPTY_BLOCK, Index, Layout, Pool, Query, Target};
 use rescind::{Line, Region};
 
 /// Tablespace, database, relation, fork, block.
@@ -119,26 +119,18 @@ impl Host {
         (found, cursor.lines_read())
     }
 
-    pub fn check_kernels(
-        &self,
-        targets: &[Target],
-        range: Range<u32>,
-        capacity: usize,
-    ) -> Vec<u32> {
+    pub fn check_scan(&self, targets: &[Target], range: Range<u32>, capacity: usize) -> Vec<u32> {
         let (expected, mut scratch) = (self.expected(targets, range.clone()), Vec::new());
         let (pool, query) = (self.pool(), self.query(&mut scratch, targets));
-        for kernel in Kernel::available() {
-            let mut cursor = Cursor::new(range.clone());
-            let found =
-                collect(capacity, |out| pool.scan_with(kernel, &query, &mut cursor, out).unwrap());
-            assert_eq!(found, expected, "{kernel:?} {:?} {targets:?}", self.layout);
-        }
+        let mut cursor = Cursor::new(range);
+        let found = collect(capacity, |out| pool.scan(&query, &mut cursor, out).unwrap());
+        assert_eq!(found, expected, "{:?} {targets:?}", self.layout);
         expected
     }
 
-    /// The answer on which the model, every kernel and the index agree.
+    /// The answer on which the model, the scan and the index agree.
     pub fn answer(&self, targets: &[Target]) -> Vec<u32> {
-        let expected = self.check_kernels(targets, ALL, 3);
+        let expected = self.check_scan(targets, ALL, 3);
         assert_eq!(self.ask_index(&self.index(), targets, ALL, 3).0, expected);
         expected
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use rescind::Region;
-use rescind::pool::{Cursor, Index, Kernel, Layout, Pool, Query, Target};
+use rescind::pool::{Cursor, Index, Layout, Pool, Query, Target};
 
 use crate::model::*;
 
@@ -44,12 +44,8 @@ fn every_relation_and_database_is_found_as_the_server_lists_it() {
                 let query =
                     Query::init(Region::new(&mut scratch), &Layout::POSTGRES, targets).unwrap();
                 let expected = listing.expected(targets, ALL);
-                for kernel in Kernel::available() {
-                    let cursor = &mut Cursor::new(..);
-                    let found =
-                        collect(99, |out| pool.scan_with(kernel, &query, cursor, out).unwrap());
-                    assert_eq!(found, expected);
-                }
+                let cursor = &mut Cursor::new(..);
+                assert_eq!(collect(99, |out| pool.scan(&query, cursor, out).unwrap()), expected);
                 let cursor = &mut Cursor::new(..);
                 let mut found = collect(99, |out| index.scan(&pool, &query, cursor, out).unwrap());
                 found.sort_unstable();

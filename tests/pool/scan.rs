@@ -2,12 +2,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fastrand::Rng;
 use rescind::Region;
-use rescind::pool::{Cursor, Kernel, Query};
+use rescind::pool::{Cursor, Query};
 
 use crate::model::*;
 
 #[test]
-fn every_kernel_agrees_with_the_model() {
+fn the_scan_agrees_with_the_model() {
     let mut matched = 0;
     for seed in 0..300 {
         let random = &mut Rng::with_seed(seed);
@@ -19,7 +19,7 @@ fn every_kernel_agrees_with_the_model() {
             let (targets, range) =
                 (random_targets(random, relations), random_range(random, buffers));
             let capacity = random.choice([1, 7, 64, 100_000]).unwrap();
-            matched += host.check_kernels(&targets, range, capacity).len();
+            matched += host.check_scan(&targets, range, capacity).len();
         }
     }
     assert!(matched > 100_000);
@@ -77,11 +77,11 @@ fn retags_of_other_buffers_hide_nothing() {
                 host.write(random.u32(..10_000) * 2 + 1, [1, 5, random.u32(7..9), 0, 0]);
             }
         });
-        let scan = |kernel| {
+        let scan = |_| {
             let mut cursor = Cursor::new(..);
-            collect(50, |out| host.pool().scan_with(kernel, &query, &mut cursor, out).unwrap())
+            collect(50, |out| host.pool().scan(&query, &mut cursor, out).unwrap())
         };
-        let scans: Vec<_> = (0..50).flat_map(|_| Kernel::available().map(scan)).collect();
+        let scans: Vec<_> = (0..50).map(scan).collect();
         stop.store(true, Relaxed);
         scans
     });

@@ -1,10 +1,10 @@
-//! Faults that buffer managers have had. `answer` asks every kernel and the index.
+//! Faults that buffer managers have had. `answer` asks the scan and the index.
 
 use rescind::pool::{Layout, Target};
 
 use crate::model::*;
 
-/// Enough empty buffers follow that the tags pass through the kernels, not only their tail.
+/// Enough empty buffers follow that the tags pass through the sieve, not only its tail.
 fn host(tags: &[Tag]) -> Host {
     Host::postgres(tags.iter().copied().chain([EMPTY; 500]))
 }

@@ -11,17 +11,20 @@ use super::lanes::{set_bits, with_fingerprint};
 use super::table::{RUN, Relation, STRIPES, WORDS};
 use crate::Error;
 use crate::pool::cursor::{Cursor, HELD_WORDS, stage};
-use crate::pool::{Pool, Query, prefetch};
+use crate::pool::{Pool, Query};
+use crate::prefetch::prefetch;
 
 const BUCKET_LINES: u64 = 2 * STRIPES as u64;
-/// How many lines of a pass cost as much as one line read out of order.
-const RANDOM_LINE_COST: u64 = 4;
+/// How many lines of a pass cost as much as one descriptor read out of order.
+const RANDOM_LINE_COST: u64 = 10;
+/// The same for a line of a bucket, which lies near the relation's others.
+const BUCKET_LINE_COST: u64 = 4;
 /// Choosing the pass may itself cost one part in this many of the pass.
 const PLANNING_SHARE: u64 = 12;
 /// A pass of fewer lines is too short to be worth weighing exactly.
 const SHORTEST_PASS_LINES: u64 = 2048;
 /// How many runs ahead the fingerprints are prefetched. A multiple of `STRIPES`.
-const PREFETCH_RUNS: usize = 2 * STRIPES;
+const PREFETCH_RUNS: usize = 4 * STRIPES;
 
 const_assert!(STRIPES * WORDS <= HELD_WORDS);
 
@@ -63,7 +66,7 @@ impl Index<'_> {
             } else if let Some(id) = query.relation(cursor.relations_begun) {
                 cursor.relations_begun += 1;
                 self.prefetch_relation(query, cursor.relations_begun);
-                self.hold_listed(pool, id.into(), cursor);
+                self.hold_listed(pool, id.into(), cursor, |_| ());
             } else {
                 return Ok(count);
             }
@@ -84,27 +87,38 @@ impl Index<'_> {
     fn beats_pass(&self, pool: &Pool<'_>, query: &Query<'_>, cursor: &mut Cursor) -> bool {
         let buffers = cursor.end.min(pool.buffer_count()).saturating_sub(cursor.first);
         let pass = pool.lines_in(buffers).max(SHORTEST_PASS_LINES);
-        let planning = u64::from(query.relation_count()) * BUCKET_LINES * RANDOM_LINE_COST;
+        let planning = u64::from(query.relation_count()) * BUCKET_LINES * BUCKET_LINE_COST;
         if query.drops_databases() || planning > (pass / PLANNING_SHARE).max(SHORTEST_PASS_LINES) {
             return false;
         }
-        let runs_per_stripe = u64::from(buffers).div_ceil((RUN * STRIPES) as u64);
-        let mut cost = planning;
+        let (runs_per_stripe, mut cost) =
+            (u64::from(buffers).div_ceil((RUN * STRIPES) as u64), planning);
+        let pool_buffers = u64::from(pool.buffer_count().max(1));
+        let cost_of = |unlisted: u64| {
+            runs_per_stripe + unlisted * u64::from(buffers) / pool_buffers * RANDOM_LINE_COST
+        };
         self.prefetch_relation(query, 0);
+        if let Some(one) = query.one_relation() {
+            // Its entries are too few to tip the balance, so they are taken as the tallies are read.
+            cursor.count_lines(BUCKET_LINES);
+            cursor.end = cursor.end.min(pool.buffer_count());
+            self.hold_listed(pool, one.id.into(), cursor, |unlisted| cost += cost_of(unlisted));
+            if cost > pass {
+                cursor.held.fill(0);
+                (cursor.filled, cursor.stripes) = (0, 0);
+            }
+            cursor.relations_begun = 1;
+            return cost <= pass;
+        }
         for (id, following) in (0..).map_while(|number| query.relation(number)).zip(1..) {
             self.prefetch_relation(query, following);
             cursor.count_lines(BUCKET_LINES);
             let relation = Relation::from(id);
             for stripe in 0..STRIPES {
-                // The entries of one relation are too few to tip the balance.
-                let unlisted = match query.relation_count() {
-                    1 => self.table.read(relation, stripe, |_| ()),
-                    _ => self.table.read(relation, stripe, |_| cost += RANDOM_LINE_COST),
-                };
-                if unlisted > 0 {
-                    let in_range =
-                        unlisted * u64::from(buffers) / u64::from(pool.buffer_count().max(1));
-                    cost += runs_per_stripe + in_range * RANDOM_LINE_COST;
+                if let unlisted @ 1.. =
+                    self.table.read(relation, stripe, |_| cost += RANDOM_LINE_COST)
+                {
+                    cost += cost_of(unlisted);
                 }
             }
             if cost > pass {
@@ -114,10 +128,19 @@ impl Index<'_> {
         true
     }
 
-    fn hold_listed(&self, pool: &Pool<'_>, relation: Relation, cursor: &mut Cursor) {
+    fn hold_listed(
+        &self,
+        pool: &Pool<'_>,
+        relation: Relation,
+        cursor: &mut Cursor,
+        mut tallied: impl FnMut(u64),
+    ) {
         (cursor.stripes, cursor.next) = (0, cursor.first);
         for stripe in 0..STRIPES {
-            if self.table.read(relation, stripe, |buffer| hold(pool, cursor, buffer)) > 0 {
+            if let unlisted @ 1.. =
+                self.table.read(relation, stripe, |buffer| hold(pool, cursor, buffer))
+            {
+                tallied(unlisted);
                 cursor.stripes |= 1 << stripe;
             }
         }

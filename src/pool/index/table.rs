@@ -28,8 +28,8 @@ pub(super) use core::sync::atomic::{AtomicU16, AtomicU32};
 pub(super) use loom::sync::atomic::{AtomicU16, AtomicU32};
 
 use super::lanes::{Snapshot, set_bits};
-use crate::pool::prefetch;
 use crate::pool::target::RelationId;
+use crate::prefetch::prefetch;
 
 /// The model check shrinks everything, so that three buffers reach every kind of place.
 const fn sized(real: usize, in_model: usize) -> usize {
@@ -47,6 +47,8 @@ const SLOTS: u32 = (1 << OVERFLOW) - 1;
 const QUOTA: u32 = sized(12, 1) as u32;
 /// Slots that entries leave free for tallies.
 const SPARE: u32 = sized(3, 1) as u32;
+/// A relation's buckets lie within this many rows of one bucket a stripe.
+const NEAR_ROWS: u64 = 16;
 /// A buffer tries its relation's other buckets in steps of this. Odd, so that it reaches them all.
 const PROBE_STEP: usize = 5;
 
@@ -124,13 +126,16 @@ impl<'a> Table<'a> {
         self.places.len() as u32
     }
 
-    /// Relations that meet in one stripe are no likelier to meet in another.
+    /// A relation's buckets lie near each other, since a far one costs a walk of the page tables as
+    /// well as a miss. Within that stretch, each stripe has its own hash.
     #[inline(always)]
     pub fn bucket_of(&self, relation: Relation, stripe: usize) -> usize {
         const MULTIPLIERS: [u64; STRIPES] = odd_multipliers();
         let stripe = stripe % STRIPES;
+        let rows = (self.buckets.len() / STRIPES) as u64;
         let spread = relation.0.wrapping_mul(MULTIPLIERS[stripe]) >> 32;
-        ((spread * (self.buckets.len() / STRIPES) as u64) >> 32) as usize * STRIPES + stripe
+        let row = (((relation.0 >> 32) * rows) >> 32) + ((spread * rows.min(NEAR_ROWS)) >> 32);
+        (if row < rows { row } else { row - rows }) as usize * STRIPES + stripe
     }
 
     #[inline(always)]

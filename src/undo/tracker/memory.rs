@@ -95,7 +95,7 @@ impl Plan {
     fn new(transactions: u32, keys: u32, seed: u64) -> Self {
         let (transactions, keys) = (transactions as usize, keys as usize);
         let first_buckets = keys.div_ceil(2 * ENTRIES_PER_BUCKET) + 2;
-        let shape = Shape { first_buckets, growth_log2: 0, seed };
+        let shape = Shape { first_buckets, growth_log2: 0, neighbours_log2: 0, seed };
         // The slack keeps the search for a free node short on average.
         let node_count = keys + keys / 4 + 1;
         let chains_at = size_of::<State>() + transactions * size_of::<Slot>();

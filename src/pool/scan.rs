@@ -7,71 +7,24 @@
 //! A group is one descriptor from each stream. A sieve reads one field of a group and rules most
 //! of it out. Only those that pass have their whole tag read and matched.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-mod portable;
-
 use static_assertions::const_assert;
 
 use super::cursor::{Cursor, HELD_WORDS, stage};
-use super::descriptors::Pool;
-use super::query::{Filter, Query};
+use super::descriptors::{Pool, load};
+use super::query::Query;
 use super::target::Tag;
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 const STREAMS: u32 = 8;
 /// Not a round number, so that the streams fall in different cache sets.
 const STREAM_BUFFERS: u32 = 2039;
 const WINDOW: u32 = STREAMS * STREAM_BUFFERS;
-/// How many descriptors ahead each stream prefetches; 0 leaves it to the hardware.
-const PREFETCH_AHEAD: u32 = 0;
-
-/// The kernels for a query that looks for one value, and for one that needs the filter, where the
-/// processor has them.
-const KERNEL_FOR_ONE: Kernel = Kernel::Portable;
-const KERNEL_FOR_MANY: Kernel = Kernel::Avx2;
+/// How many descriptors ahead each stream prefetches.
+const PREFETCH_AHEAD: u32 = 8;
+/// A pool of fewer lines is likely to be in the caches, where prefetching only costs.
+const PREFETCH_FROM_LINES: u64 = 1 << 18;
 
 const_assert!(WINDOW as usize <= HELD_WORDS * 32);
-// A gather has eight lanes.
-const_assert!(STREAMS <= 8);
-
-/// A way to run the pass. Only tests choose one; not covered by any stability promise.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kernel {
-    /// Relaxed atomic loads: the model for the others.
-    Portable,
-    /// Gathers eight fields at once.
-    Avx2,
-}
-
-impl Kernel {
-    /// The kernels that this processor runs.
-    pub fn available() -> impl Iterator<Item = Self> {
-        [Self::Portable, Self::Avx2].into_iter().filter(|kernel| kernel.is_available())
-    }
-
-    #[inline]
-    fn is_available(self) -> bool {
-        match self {
-            Self::Portable => true,
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => avx2::is_available(),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 => false,
-        }
-    }
-}
-
-/// The two tests that a kernel makes on one field of a group. Bit `i` of a result is set if
-/// the descriptor of stream `i` passes.
-///
-/// # Safety
-/// For both, `field` is a field of a descriptor in the first stream of the sieve's window.
-trait Sieve: Copy {
-    unsafe fn equal(self, field: *const u8, value: u32) -> u32;
-    unsafe fn in_filter(self, field: *const u8, filter: Filter<'_>) -> u32;
-}
 
 impl Pool<'_> {
     /// Writes the next matching buffers to `out`, in ascending order, and returns how many. Fewer
@@ -88,30 +41,10 @@ impl Pool<'_> {
         cursor: &mut Cursor,
         out: &mut [u32],
     ) -> Result<usize, Error> {
-        let one = query.one_relation().is_some() || query.one_database().is_some();
-        let wanted = if one { KERNEL_FOR_ONE } else { KERNEL_FOR_MANY };
-        let kernel = if wanted.is_available() { wanted } else { Kernel::Portable };
-        self.scan_with(kernel, query, cursor, out)
-    }
-
-    /// As [`Pool::scan`], with a chosen kernel.
-    #[doc(hidden)]
-    pub fn scan_with(
-        &self,
-        kernel: Kernel,
-        query: &Query<'_>,
-        cursor: &mut Cursor,
-        out: &mut [u32],
-    ) -> Result<usize, Error> {
         query.check(self, out)?;
-        if !kernel.is_available() {
-            return Err(Error::new(ErrorKind::Unsupported, "the processor lacks this kernel"));
-        }
         cursor.enter(stage::PASS)?;
         let nothing_wanted = query.relation_count() == 0 && !query.drops_databases();
         let end = if nothing_wanted { 0 } else { cursor.end.min(self.buffer_count()) };
-        // A gather's offsets are signed 32-bit numbers.
-        let longest = WINDOW.min(i32::MAX as u32 / self.stride);
         let mut count = 0;
         loop {
             count += take_matches(cursor, &mut out[count..]);
@@ -119,16 +52,10 @@ impl Pool<'_> {
                 return Ok(count);
             }
             let window =
-                Window { pool: *self, first: cursor.next, len: longest.min(end - cursor.next) };
+                Window { pool: *self, first: cursor.next, len: WINDOW.min(end - cursor.next) };
             (cursor.window, cursor.next) = (window.first, window.first + window.len);
             cursor.count_lines(self.lines_in(window.len));
-            let bitmap = &mut cursor.held;
-            let found_any = match kernel {
-                #[cfg(target_arch = "x86_64")]
-                // SAFETY: the kernel was just found available.
-                Kernel::Avx2 => unsafe { avx2::mark(window, query, bitmap) },
-                _ => portable::mark(window, query, bitmap),
-            };
+            let found_any = window.mark(query, &mut cursor.held);
             cursor.taken = 0;
             cursor.filled = if found_any { window.len.div_ceil(32) } else { 0 };
         }
@@ -172,22 +99,26 @@ impl Window<'_> {
         self.len / STREAMS
     }
 
-    /// The bytes from one member of a group to the next.
+    /// Sets bit `i` if the field at `offset` passes in stream `i` of the group that starts at `first`.
+    /// With no branch for each member, a large relation's frequent matches cost no mispredictions.
     #[inline(always)]
-    fn spacing(self) -> usize {
-        self.stream_len() as usize * self.pool.stride as usize
+    fn sieve(self, first: u32, offset: u32, passes: impl Fn(u32) -> bool) -> u32 {
+        let field = self.pool.address(first, offset);
+        let spacing = self.stream_len() as usize * self.pool.stride as usize;
+        (0..STREAMS).fold(0, |mask, member| {
+            // SAFETY: `sift` passes a buffer of the first stream, so each member is in the window,
+            // and `mark` passes the offset of a field.
+            mask | u32::from(passes(unsafe { load(field.add(member as usize * spacing)) }))
+                << member
+        })
     }
 
     /// Sets the bit of each matching buffer, and returns whether there was one.
-    #[inline(always)]
-    fn mark(self, sieve: impl Sieve, query: &Query<'_>, bitmap: &mut Bitmap) -> bool {
+    #[inline(never)]
+    fn mark(self, query: &Query<'_>, bitmap: &mut Bitmap) -> bool {
         let (pool, filter) = (self.pool, query.filter);
-        // SAFETY: `sift` passes a buffer of the first stream, and the offsets are fields.
-        let equal =
-            |group, offset, value| unsafe { sieve.equal(pool.address(group, offset), value) };
-        // SAFETY: as above.
-        let filtered =
-            |group, offset| unsafe { sieve.in_filter(pool.address(group, offset), filter) };
+        let equal = |group, offset, value| self.sieve(group, offset, |found| found == value);
+        let filtered = |group, offset| self.sieve(group, offset, |found| filter.may_hold(found));
         let matches = |tag| query.matches(tag);
 
         if let Some(&one) = query.one_relation() {
@@ -214,14 +145,15 @@ impl Window<'_> {
         bitmap: &mut Bitmap,
     ) -> bool {
         let (Self { pool, first, len }, stream_len) = (self, self.stream_len());
-        let mut found = 0;
+        let (mut found, prefetches) =
+            (0, pool.lines_in(pool.buffer_count()) >= PREFETCH_FROM_LINES);
         let mut confirm = |at: u32| {
             let confirmed = u32::from(pool.tag(first + at).is_some_and(&matches));
             bitmap[at as usize / 32 % HELD_WORDS] |= confirmed << (at % 32);
             found |= confirmed;
         };
         for step in 0..stream_len {
-            if PREFETCH_AHEAD != 0 {
+            if prefetches {
                 self.prefetch_group(step);
             }
             let mut candidates = passing(first + step);
