@@ -157,7 +157,10 @@ static void recover_from_a_kill(void) {
     double first_read = now_seconds() - start;
     CHECK_STORE(rescind_store_drain(store));
     double drained = now_seconds() - start;
-    for (int i = 0; i < FILES; i++) sprintf(name, "%d.conf", i), CHECK(file_holds(name, "old"));
+    for (int i = 0; i < FILES; i++) {
+        sprintf(name, "%d.conf", i);
+        CHECK(file_holds(name, "old"));
+    }
     printf("files: a transaction replaced %d files and was killed. The store opened and gave the\n"
            "  first one back in %.2f ms, and had restored them all after %.0f ms.\n",
            FILES, first_read * 1e3, drained * 1e3);

@@ -12,26 +12,26 @@ static struct {
     rescind_transaction *transaction;
 } host;
 
-static void host_map(void) {
+static inline void host_map(void) {
     host.size_bytes = (size_t)lseek(host.fd, 0, SEEK_END);
     host.values = mmap(NULL, host.size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, host.fd, 0);
     CHECK(host.values != MAP_FAILED);
 }
 
-static void host_close(void) {
+static inline void host_close(void) {
     CHECK_STORE(rescind_store_close(store));
     store = NULL;
     CHECK(munmap(host.values, host.size_bytes) == 0 && close(host.fd) == 0);
 }
 
-static void host_open(bool syncs) {
+static inline void host_open(bool syncs) {
     store = open_store(syncs ? RESCIND_DURABILITY_POWER : RESCIND_DURABILITY_PROCESS, 0);
     host.syncs = syncs;
     CHECK((host.fd = open("pages", O_RDWR)) >= 0);
     host_map();
 }
 
-static void host_fill(size_t keys) {
+static inline void host_fill(size_t keys) {
     CHECK((host.fd = open("pages", O_RDWR | O_CREAT, 0644)) >= 0);
     CHECK(ftruncate(host.fd, (off_t)(keys * VALUE_BYTES)) == 0);
     host_map();
@@ -40,7 +40,7 @@ static void host_fill(size_t keys) {
     host_close();
 }
 
-static uint64_t host_log(rescind_transaction *transaction, uint64_t key) {
+static inline uint64_t host_log(rescind_transaction *transaction, uint64_t key) {
     rescind_undo_new_record image = {
         &key, 1, host.values[key], VALUE_BYTES, 0, RESCIND_KIND_PAGE_IMAGE, 0};
     uint64_t position;
@@ -48,7 +48,7 @@ static uint64_t host_log(rescind_transaction *transaction, uint64_t key) {
     return position;
 }
 
-static void host_change(size_t count, size_t keys) {
+static inline void host_change(size_t count, size_t keys) {
     CHECK_STORE(rescind_store_begin(store, &host.transaction, NULL));
     for (size_t first = 0; first < count; first += HOST_BATCH) {
         size_t end = first + HOST_BATCH < count ? first + HOST_BATCH : count;
@@ -59,18 +59,18 @@ static void host_change(size_t count, size_t keys) {
     }
 }
 
-static void host_rollback(void) {
+static inline void host_rollback(void) {
     CHECK_STORE(rescind_transaction_rollback(host.transaction, false));
 }
 
 /* Syncs the pages between two values, and leaves the rest of the file alone. */
-static void host_sync(uint64_t lowest, uint64_t highest) {
+static inline void host_sync(uint64_t lowest, uint64_t highest) {
     uintptr_t start = (uintptr_t)host.values[lowest] & ~(uintptr_t)(getpagesize() - 1);
     if (host.syncs)
         CHECK(msync((void *)start, (uintptr_t)host.values[highest + 1] - start, MS_SYNC) == 0);
 }
 
-static void host_undo(uint32_t scope, uint64_t which) {
+static inline void host_undo(uint32_t scope, uint64_t which) {
     for (;;) {
         rescind_batch batch;
         uint64_t lowest = UINT64_MAX, highest = 0;
@@ -87,16 +87,16 @@ static void host_undo(uint32_t scope, uint64_t which) {
     }
 }
 
-static void host_expect(size_t key, uint64_t version) {
+static inline void host_expect(size_t key, uint64_t version) {
     host_undo(RESCIND_SCOPE_KEY, key);
     check_value(host.values[key], VALUE_BYTES, key, version);
 }
 
-static void host_read(size_t key) { host_expect(key, 0); }
+static inline void host_read(size_t key) { host_expect(key, 0); }
 
-static void host_drain(void) { host_undo(RESCIND_SCOPE_ANY, 0); }
+static inline void host_drain(void) { host_undo(RESCIND_SCOPE_ANY, 0); }
 
-static void host_commit_each(uint64_t key, uint64_t count) {
+static inline void host_commit_each(uint64_t key, uint64_t count) {
     for (uint64_t version = 1; version <= count; version++) {
         rescind_transaction *transaction;
         CHECK_STORE(rescind_store_begin(store, &transaction, NULL));

@@ -16,7 +16,7 @@ typedef struct entry {
     uint64_t xid, start, end;
     struct entry *next_by_xid, *next_by_gid; /* the first also links the free entries */
     uint32_t gid_hash;
-    uint8_t gid_size;
+    uint8_t gid_bytes;
     bool is_used, is_spilled;
     char gid[200];
 } entry;
@@ -54,20 +54,20 @@ static void destroy(void *opaque) {
     free(t);
 }
 
-static inline entry *take_entry(table *t, uint64_t xid, const char *gid, size_t gid_size,
+static inline entry *take_entry(table *t, uint64_t xid, const char *gid, size_t gid_bytes,
                                 uint64_t start, uint64_t end) {
     entry *e = t->first_free;
-    if (!e || gid_size > sizeof e->gid) return NULL;
+    if (!e || gid_bytes > sizeof e->gid) return NULL;
     t->first_free = e->next_by_xid;
     e->xid = xid;
     e->start = start;
     e->end = end;
-    e->gid_size = (uint8_t)gid_size;
+    e->gid_bytes = (uint8_t)gid_bytes;
     e->is_used = true;
     e->is_spilled = false;
     /* Hides the size's bound, from which GCC would choose `rep movs`: slow for a short GID. */
-    __asm__("" : "+r"(gid_size));
-    memcpy(e->gid, gid, gid_size);
+    __asm__("" : "+r"(gid_bytes));
+    memcpy(e->gid, gid, gid_bytes);
     return e;
 }
 
@@ -78,8 +78,8 @@ static inline uint64_t release_entry(table *t, entry *e) {
     return e->start;
 }
 
-static inline bool has_gid(const entry *e, const char *gid, size_t gid_size) {
-    return e->gid_size == gid_size && memcmp(e->gid, gid, gid_size) == 0;
+static inline bool has_gid(const entry *e, const char *gid, size_t gid_bytes) {
+    return e->gid_bytes == gid_bytes && memcmp(e->gid, gid, gid_bytes) == 0;
 }
 
 static inline uint64_t spill_if_due(entry *e, uint64_t redo) {
@@ -88,14 +88,14 @@ static inline uint64_t spill_if_due(entry *e, uint64_t redo) {
     return e->xid;
 }
 
-static bool array_add(void *opaque, uint64_t xid, const char *gid, size_t gid_size, uint64_t start,
+static bool array_add(void *opaque, uint64_t xid, const char *gid, size_t gid_bytes, uint64_t start,
                       uint64_t end, bool in_replay) {
     table *t = opaque;
     for (size_t i = 0; i < t->count; i++)
         if (t->open[i]->xid == xid) return false;
     for (size_t i = 0; !in_replay && i < t->count; i++)
-        if (has_gid(t->open[i], gid, gid_size)) return false;
-    entry *e = take_entry(t, xid, gid, gid_size, start, end);
+        if (has_gid(t->open[i], gid, gid_bytes)) return false;
+    entry *e = take_entry(t, xid, gid, gid_bytes, start, end);
     if (e) t->open[t->count++] = e;
     return e != NULL;
 }
@@ -125,16 +125,16 @@ static inline entry **xid_chain(table *t, uint64_t xid) {
     return &t->by_xid[(xid * 0x9E3779B97F4A7C15u >> 32) & t->mask];
 }
 
-static bool hash_add(void *opaque, uint64_t xid, const char *gid, size_t gid_size, uint64_t start,
+static bool hash_add(void *opaque, uint64_t xid, const char *gid, size_t gid_bytes, uint64_t start,
                      uint64_t end, bool in_replay) {
     table *t = opaque;
-    uint32_t hash = (uint32_t)XXH3_64bits_withSeed(gid, gid_size, (uintptr_t)t);
+    uint32_t hash = (uint32_t)XXH3_64bits_withSeed(gid, gid_bytes, (uintptr_t)t);
     entry **by_xid = xid_chain(t, xid), **by_gid = &t->by_gid[hash & t->mask];
     for (entry *e = *by_xid; e; e = e->next_by_xid)
         if (e->xid == xid) return false;
     for (entry *e = in_replay ? NULL : *by_gid; e; e = e->next_by_gid)
-        if (e->gid_hash == hash && has_gid(e, gid, gid_size)) return false;
-    entry *e = take_entry(t, xid, gid, gid_size, start, end);
+        if (e->gid_hash == hash && has_gid(e, gid, gid_bytes)) return false;
+    entry *e = take_entry(t, xid, gid, gid_bytes, start, end);
     if (!e) return false;
     e->gid_hash = hash;
     e->next_by_xid = *by_xid;

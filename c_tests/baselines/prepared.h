@@ -10,7 +10,7 @@
 typedef struct {
     void *(*create)(size_t capacity);
     void (*destroy)(void *table);
-    bool (*add)(void *table, uint64_t xid, const char *gid, size_t gid_size, uint64_t start,
+    bool (*add)(void *table, uint64_t xid, const char *gid, size_t gid_bytes, uint64_t start,
                 uint64_t end, bool in_replay);
     /* Returns the entry's start, or 0 if the xid is unknown. */
     uint64_t (*remove)(void *table, uint64_t xid);

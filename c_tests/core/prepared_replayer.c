@@ -99,7 +99,7 @@ static void check_spilled_state(uint64_t xid, uint64_t start) {
     rescind_prepared_entry entry;
     do CHECK_OK(rescind_spill_read(file, size, record.next_offset, &entry, &record, NULL));
     while (entry.xid != xid);
-    CHECK(record.state_size == sizeof(log_record));
+    CHECK(record.state_bytes == sizeof(log_record));
     CHECK(memcmp(file + record.state_offset, &host_log[start], sizeof(log_record)) == 0);
 }
 

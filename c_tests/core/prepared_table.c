@@ -112,8 +112,8 @@ static void a_kill_never_leaves_a_half_change_unnoticed(void) {
         for (size_t i = 0; i < count; i++) {
             rescind_prepared_entry entry;
             char gid[24];
-            int gid_size = snprintf(gid, sizeof gid, "%llu", (unsigned long long)xids[i]);
-            CHECK_OK(rescind_prepared_find_gid(table, gid, (size_t)gid_size, &entry));
+            int gid_bytes = snprintf(gid, sizeof gid, "%llu", (unsigned long long)xids[i]);
+            CHECK_OK(rescind_prepared_find_gid(table, gid, (size_t)gid_bytes, &entry));
             CHECK(entry.xid == xids[0] + i);
             CHECK_OK(rescind_prepared_remove(table, entry.xid, NULL));
         }

@@ -57,8 +57,8 @@ pub struct rescind_prepared_entry {
     pub host_word: u64,
     /// RESCIND_PREPARED_RESERVED, _LOGGED, _OFFERED or _SPILLED.
     pub stage: u32,
-    pub gid_size: u32,
-    /// `gid_size` bytes and then a NUL; the rest is not written.
+    pub gid_bytes: u32,
+    /// `gid_bytes` bytes and then a NUL; the rest is not written.
     pub gid: [c_char; 208],
 }
 
@@ -109,15 +109,15 @@ assert_eq_align!(rescind_prepared_checkpoint, Checkpoint);
 
 #[inline(always)]
 pub(super) fn copy_out(entry: Entry<'_>, to: &mut MaybeUninit<rescind_prepared_entry>) {
-    let (to, gid_size) = (to.as_mut_ptr(), entry.gid.len().min(MAX_GID_BYTES));
+    let (to, gid_bytes) = (to.as_mut_ptr(), entry.gid.len().min(MAX_GID_BYTES));
     // SAFETY: `to` comes from a reference, and its `gid` has room for the longest GID and a NUL.
     unsafe {
         ((*to).xid, (*to).start, (*to).end) = (entry.xid, entry.start, entry.end);
         ((*to).host_word, (*to).stage) = (entry.host_word, entry.stage as u32);
-        (*to).gid_size = gid_size as u32;
+        (*to).gid_bytes = gid_bytes as u32;
         let gid = (&raw mut (*to).gid).cast::<u8>();
-        gid.copy_from(entry.gid.as_ptr(), gid_size);
-        gid.add(gid_size).write(0);
+        gid.copy_from(entry.gid.as_ptr(), gid_bytes);
+        gid.add(gid_bytes).write(0);
     }
 }
 
@@ -132,11 +132,11 @@ pub(super) unsafe fn entry_in<'a>(from: *const rescind_prepared_entry) -> Result
     // SAFETY: the caller's promise. Only the GID's own bytes are read: the rest may be unwritten.
     unsafe {
         input(from.cast::<MaybeUninit<rescind_prepared_entry>>())?;
-        let gid_size = (*from).gid_size as usize;
-        if gid_size > MAX_GID_BYTES {
+        let gid_bytes = (*from).gid_bytes as usize;
+        if gid_bytes > MAX_GID_BYTES {
             return Err(ErrorKind::GidTooLong.into());
         }
-        let gid = input_array((&raw const (*from).gid).cast(), gid_size)?;
+        let gid = input_array((&raw const (*from).gid).cast(), gid_bytes)?;
         let entry = Entry::new((*from).xid, gid, (*from).start, (*from).end);
         Ok(Entry { host_word: (*from).host_word, stage: stage_of((*from).stage)?, ..entry })
     }
@@ -232,7 +232,7 @@ pub unsafe extern "C" fn rescind_prepared_add(
     table: *mut rescind_prepared,
     xid: u64,
     gid: *const c_char,
-    gid_size: usize,
+    gid_bytes: usize,
     start: u64,
     end: u64,
     host_word: u64,
@@ -240,7 +240,7 @@ pub unsafe extern "C" fn rescind_prepared_add(
 ) -> rescind_status {
     // SAFETY: the header's contract.
     run(|| unsafe {
-        let (gid, stage) = (input_array(gid.cast(), gid_size)?, stage_of(stage)?);
+        let (gid, stage) = (input_array(gid.cast(), gid_bytes)?, stage_of(stage)?);
         Table::from_handle(table)?.add(Entry { xid, gid, start, end, host_word, stage })
     })
 }
@@ -254,7 +254,7 @@ pub unsafe extern "C" fn rescind_prepared_replay(
     table: *mut rescind_prepared,
     xid: u64,
     gid: *const c_char,
-    gid_size: usize,
+    gid_bytes: usize,
     start: u64,
     end: u64,
     host_word: u64,
@@ -262,7 +262,7 @@ pub unsafe extern "C" fn rescind_prepared_replay(
 ) -> rescind_status {
     // SAFETY: the header's contract.
     run(|| unsafe {
-        let (gid, stage) = (input_array(gid.cast(), gid_size)?, stage_of(stage)?);
+        let (gid, stage) = (input_array(gid.cast(), gid_bytes)?, stage_of(stage)?);
         Table::from_handle(table)?.replay(Entry { xid, gid, start, end, host_word, stage })
     })
 }
@@ -303,13 +303,13 @@ pub unsafe extern "C" fn rescind_prepared_find_xid(
 pub unsafe extern "C" fn rescind_prepared_find_gid(
     table: *const rescind_prepared,
     gid: *const c_char,
-    gid_size: usize,
+    gid_bytes: usize,
     entry: *mut rescind_prepared_entry,
 ) -> rescind_status {
     // SAFETY: the header's contract.
     run(|| unsafe {
         let table = Table::from_handle(table)?;
-        let found = table.find_gid(input_array(gid.cast(), gid_size)?)?;
+        let found = table.find_gid(input_array(gid.cast(), gid_bytes)?)?;
         deliver(found, optional_output(entry)?)
     })
 }

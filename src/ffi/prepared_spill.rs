@@ -31,7 +31,7 @@ pub const RESCIND_SPILL_RECORD_BYTES: usize = 40;
 #[repr(C)]
 pub struct rescind_spill_record {
     pub state_offset: usize,
-    pub state_size: usize,
+    pub state_bytes: usize,
     /// Where the next record starts, or the file ends.
     pub next_offset: usize,
 }
@@ -97,12 +97,12 @@ pub unsafe extern "C" fn rescind_spill_append(
     capacity_bytes: usize,
     entry: *const rescind_prepared_entry,
     state: *const c_void,
-    state_size: usize,
+    state_bytes: usize,
 ) -> rescind_status {
     // SAFETY: the header's contract.
     run(|| unsafe {
         let mut writer = Writer::resume(output_array(buffer.cast(), capacity_bytes)?)?;
-        writer.append(entry_in(entry)?, input_array(state.cast(), state_size)?)
+        writer.append(entry_in(entry)?, input_array(state.cast(), state_bytes)?)
     })
 }
 
@@ -143,9 +143,9 @@ pub unsafe extern "C" fn rescind_spill_read(
                 return Err(ErrorKind::NotFound.into());
             }
             let found = reader.record_at(offset)?;
-            let (state_size, next_offset) = (found.state.len(), found.next_offset);
-            let state_offset = next_offset - state_size;
-            record.write(rescind_spill_record { state_offset, state_size, next_offset });
+            let (state_bytes, next_offset) = (found.state.len(), found.next_offset);
+            let state_offset = next_offset - state_bytes;
+            record.write(rescind_spill_record { state_offset, state_bytes, next_offset });
             copy_out(found.entry, entry);
             Ok(())
         })

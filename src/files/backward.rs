@@ -38,7 +38,7 @@ pub(super) fn step(engine: &Arc<Engine>, xid: u64, budget_records: usize) -> Res
         Leasing::Gone => return Ok(Progress::Finished),
         _ => return Ok(Progress::Busy),
     };
-    let mut undoer = Undoer::new(engine, lease);
+    let mut undoer = Undoer { gives_way: true, ..Undoer::new(engine, lease) };
     let (head, resume) = (undoer.lease.chain.head, std::mem::take(&mut undoer.lease.resume));
     undoer.forgot_failures = (1..head).contains(&resume);
     let next =
@@ -101,6 +101,8 @@ struct Undoer<'u> {
     needed: HashSet<u64>,
     /// An earlier step of this pass met failures, so any directory may be needed.
     forgot_failures: bool,
+    /// This is the drain, which stops for anyone who needs a key.
+    gives_way: bool,
     failure: Option<Error>,
     failures: u64,
     abandoning: Option<&'u [u8]>,
@@ -135,6 +137,7 @@ impl<'u> Undoer<'u> {
             round_records: 0,
             needed: HashSet::new(),
             forgot_failures: false,
+            gives_way: false,
             failure: None,
             failures: 0,
             abandoning: None,
@@ -190,6 +193,9 @@ impl<'u> Undoer<'u> {
                 self.needed.extend(directories_above(&inverse).chain(directories_named(&inverse)));
             }
             (position, budget_records) = (record.previous(), budget_records - 1);
+            if self.gives_way && budget_records.is_multiple_of(16) && self.lease.is_wanted()? {
+                break;
+            }
         }
         self.mark()?;
         Ok(position)

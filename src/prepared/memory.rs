@@ -55,7 +55,7 @@ pub(super) struct Slot {
     pub next: u32,
     /// A `Stage`, or `FREE`.
     pub stage: u32,
-    pub gid_size: u64,
+    pub gid_bytes: u64,
 }
 
 pub(super) const FREE: u32 = 0;
@@ -304,7 +304,7 @@ impl<'t> Parts<'t> {
 pub(super) fn entry_of<'t>(slot: &Slot, gid: &'t Gid) -> Result<Entry<'t>, Error> {
     Ok(Entry {
         xid: slot.xid,
-        gid: gid.get(..slot.gid_size as usize).ok_or(DAMAGED)?,
+        gid: gid.get(..slot.gid_bytes as usize).ok_or(DAMAGED)?,
         start: slot.start,
         end: slot.end,
         host_word: slot.host_word,

@@ -45,8 +45,8 @@ struct RecordHead {
     xid: U64,
     start: U64,
     end: U64,
-    gid_size: U32,
-    state_size: U32,
+    gid_bytes: U32,
+    state_bytes: U32,
 }
 
 assert_eq_size!(Header, [u8; HEADER_BYTES]);
@@ -131,7 +131,7 @@ impl<'b> Writer<'b> {
     /// takes 4 GiB or more. The file is unchanged.
     pub fn append(&mut self, entry: Entry<'_>, state: &[u8]) -> Result<(), Error> {
         entry.validate()?;
-        let state_size = u32::try_from(state.len())
+        let state_bytes = u32::try_from(state.len())
             .map_err(|_| Error::new(ErrorKind::Limit, "a state takes 4 GiB or more"))?;
         let offset = self.header.size_bytes.get() as usize;
         let size_bytes = RECORD_BYTES + entry.gid.len() + state.len();
@@ -142,8 +142,8 @@ impl<'b> Writer<'b> {
             xid: entry.xid.into(),
             start: entry.start.into(),
             end: entry.end.into(),
-            gid_size: (entry.gid.len() as u32).into(),
-            state_size: state_size.into(),
+            gid_bytes: (entry.gid.len() as u32).into(),
+            state_bytes: state_bytes.into(),
         };
         record[..RECORD_BYTES].copy_from_slice(head.as_bytes());
         record[RECORD_BYTES..][..entry.gid.len()].copy_from_slice(entry.gid);
@@ -223,8 +223,8 @@ impl<'f> Reader<'f> {
         let overruns = damaged("a spill record runs past the end of the file");
         let rest = self.file.get(offset..).ok_or(overruns)?;
         let (head, body) = RecordHead::ref_from_prefix(rest).map_err(|_| overruns)?;
-        let (gid, body) = body.split_at_checked(head.gid_size.get() as usize).ok_or(overruns)?;
-        let state = body.get(..head.state_size.get() as usize).ok_or(overruns)?;
+        let (gid, body) = body.split_at_checked(head.gid_bytes.get() as usize).ok_or(overruns)?;
+        let state = body.get(..head.state_bytes.get() as usize).ok_or(overruns)?;
         let record = rest.get(..RECORD_BYTES + gid.len() + state.len()).ok_or(overruns)?;
         if head.checksum != self.header.record_checksum(record, offset) {
             return Err(damaged("a spill record has a bad checksum"));

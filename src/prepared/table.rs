@@ -158,7 +158,7 @@ impl Table<'_> {
             gid_hash: hash,
             next: core::mem::replace(xid_head, number as u32),
             stage: entry.stage as u32,
-            gid_size: entry.gid.len() as u64,
+            gid_bytes: entry.gid.len() as u64,
         };
         let follower = *parts.gid_forward.get(head).ok_or(DAMAGED)?;
         link(parts.gid_forward, parts.gid_backward, number as u32, follower)?;

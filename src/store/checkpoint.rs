@@ -277,7 +277,7 @@ impl Locked<'_> {
         let (engine, (bytes, head)) = (self.engine, self.snapshot(0));
         let _ = engine.disk.write(engine.hint.fd, 0, &bytes);
         let interval = (engine.geometry.checkpoint_bytes as usize / 256)
-            .max(64 * (bytes.len() - size_of::<Head>()));
+            .max(32 * (bytes.len() - size_of::<Head>()));
         self.state.next_hint =
             head.position + interval.min(engine.geometry.checkpoint_bytes as usize) as u64;
     }

@@ -89,25 +89,28 @@ impl Lease {
     pub fn wait(engine: &Arc<Engine>, xid: u64) -> Result<Option<Self>> {
         let mut pause = Duration::from_micros(20);
         loop {
-            match Self::take(engine, xid, Family::Files)? {
+            let taken = Self::take(engine, xid, Family::Files);
+            if let Some(slot) = engine.lock()?.slot(xid) {
+                let waiter = if matches!(taken, Ok(Leasing::Busy)) { engine.process } else { 0 };
+                slot.undoing[Family::Files as usize].waiter = waiter;
+            }
+            match taken? {
                 Leasing::Held(lease) => return Ok(Some(lease)),
                 Leasing::Gone => return Ok(None),
                 Leasing::Busy => {}
-            }
-            if let Some(slot) = engine.lock()?.slot(xid) {
-                slot.undoing[Family::Files as usize].wanted = 1;
             }
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_micros(500));
         }
     }
 
-    /// Whether someone has asked for the lease since this was last called.
+    /// Whether a live process is waiting for the lease.
     pub fn is_wanted(&self) -> Result<bool> {
-        let mut locked = self.engine.lock()?;
-        Ok(std::mem::take(
-            &mut locked.slots()[slot_of(self.xid)].undoing[self.family as usize].wanted,
-        ) != 0)
+        let (mut locked, at, family) =
+            (self.engine.lock()?, slot_of(self.xid), self.family as usize);
+        let waiter = locked.slots()[at].undoing[family].waiter;
+        locked.check_on(waiter)?;
+        Ok(locked.slots()[at].undoing[family].waiter != 0)
     }
 
     /// The most records that one mark may settle, so that it fills at most a quarter of a segment.

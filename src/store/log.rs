@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::vec::Vec;
 
 use crossbeam_epoch::Guard;
+use smallvec::SmallVec;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::apply::KIND_NEXT_SEGMENT;
@@ -95,18 +96,36 @@ impl Locked<'_> {
         let offset = engine.split(position).1 as usize;
         assert!(offset + stride < engine.segment_bytes() as usize);
         let base = engine.mappings.get(&engine.log, extent, engine.segment_bytes(), &guard)?;
-        // The next records' lines, so that their stores do not wait at the mutex.
-        (4..8).for_each(|line| prefetch(base.wrapping_add(offset + stride + 64 * line)));
-        // SAFETY: the range is in the extent and beyond the end, where only the mutex's holder goes.
-        let into = unsafe { slice::from_raw_parts_mut(base.add(offset), stride) };
+        let first = base.wrapping_add(offset);
         let unsynced = position.saturating_sub(engine.control().synced.load(Acquire));
         let distance = u32::try_from(unsynced).ok().filter(|_| engine.is_power).unwrap_or(u32::MAX);
         let header =
             Header { xid: placing.xid, previous: placing.previous, distance, ..Header::default() };
-        record.encode(header, placing.links, position ^ engine.salt, into);
+        let encode =
+            |into: &mut [u8]| record.encode(header, placing.links, position ^ engine.salt, into);
+        if engine.is_power {
+            // A store through the mapping dirties a whole folio, and the next sync writes up to 2 MB.
+            let mut bytes = SmallVec::<[u8; 512]>::from_elem(0, stride);
+            encode(&mut bytes);
+            // A failed write may have left the record whole, so it must not be taken back.
+            if engine
+                .disk
+                .write(engine.log.fd, engine.file_offset(extent, position), &bytes)
+                .is_err()
+            {
+                // SAFETY: the range is in the extent and beyond the end, where only we go.
+                unsafe { first.copy_from_nonoverlapping(bytes.as_ptr(), stride) };
+            }
+        } else {
+            // The next records' lines, so that their stores do not wait at the mutex.
+            (4..8).for_each(|line| prefetch(first.wrapping_add(stride + 64 * line)));
+            // SAFETY: as above.
+            encode(unsafe { slice::from_raw_parts_mut(first, stride) });
+        }
         self.state.log_bytes += stride as u64;
-        // SAFETY: `encode` just wrote it, at an aligned offset.
-        let record = unsafe { Record::decode_checked(into, position) };
+        // SAFETY: the record was just written there, at an aligned offset.
+        let record =
+            unsafe { Record::decode_checked(slice::from_raw_parts(first, stride), position) };
         // The record is whole, so it counts: if it cannot take effect now, a repair makes it.
         self.publish(&record, extent, placing.spot).inspect_err(|_| self.state.needs_repair = 1)?;
         Ok(position)

@@ -31,6 +31,9 @@ impl Locked<'_> {
             for undoing in slot.undoing.iter_mut().filter(|undoing| undoing.lessee == process) {
                 undoing.lessee = 0;
             }
+            for undoing in slot.undoing.iter_mut().filter(|undoing| undoing.waiter == process) {
+                undoing.waiter = 0;
+            }
         }
         if std::mem::take(&mut self.state.processes[process as usize - 1]) != 0 {
             self.engine.control().has_leftovers.store(1, SeqCst);

@@ -132,8 +132,8 @@ pub(super) struct Undoing {
     pub mark: u64,
     /// The process that is applying the chain's records, or 0.
     pub lessee: u32,
-    /// Someone is waiting for the lease.
-    pub wanted: u32,
+    /// A process that is waiting for the lease, or 0. The drain gives way to it.
+    pub waiter: u32,
     /// Where a pass that has met a failure goes on, or 0.
     pub resume: u64,
     /// A whole pass left records pending, so only an explicit drain tries again.

@@ -30,7 +30,7 @@ class _Entry(ctypes.Structure):
     _fields_ = (
         *((name, c_uint64) for name in ("xid", "start", "end", "host_word")),
         ("stage", c_uint32),
-        ("gid_size", c_uint32),
+        ("gid_bytes", c_uint32),
         ("gid", ctypes.c_ubyte * 208),
     )
 
@@ -118,7 +118,7 @@ def _line(format_line: Callable[..., int], value: Any) -> str:
 
 
 def _from_c(entry: _Entry) -> Entry:
-    gid = gid_text(bytes(entry.gid)[: entry.gid_size])
+    gid = gid_text(bytes(entry.gid)[: entry.gid_bytes])
     return Entry(entry.xid, gid, entry.start, entry.end, entry.host_word, Stage(entry.stage))
 
 
@@ -148,8 +148,8 @@ def read_spill(file: Buffer) -> list[tuple[Entry, bytes]]:
             if status == Status.NOT_FOUND:
                 return records
             _check_file(status, error_offset)
-            state_offset, state_size, offset = record
-            state = bytes((ctypes.c_char * state_size).from_address(view.address + state_offset))
+            state_offset, state_bytes, offset = record
+            state = bytes((ctypes.c_char * state_bytes).from_address(view.address + state_offset))
             records.append((_from_c(entry), state))
 
 
@@ -293,7 +293,7 @@ class PreparedTable(_native.Uncopyable):
         error_offset, size_bytes = c_uint64(), c_size_t()
         with View(b"" if previous is None else previous, "previous") as old:
             room = max(old.size_bytes, _SPILL_HEADER_BYTES) + sum(
-                _SPILL_RECORD_BYTES + entry.gid_size + state.size_bytes for entry, state in records
+                _SPILL_RECORD_BYTES + entry.gid_bytes + state.size_bytes for entry, state in records
             )
             file = ctypes.create_string_buffer(room)
             with self._locked() as table:

@@ -909,9 +909,9 @@ typedef struct {
    * RESCIND_PREPARED_RESERVED, _LOGGED, _OFFERED or _SPILLED.
    */
   uint32_t stage;
-  uint32_t gid_size;
+  uint32_t gid_bytes;
   /**
-   * `gid_size` bytes and then a NUL; the rest is not written.
+   * `gid_bytes` bytes and then a NUL; the rest is not written.
    */
   char gid[208];
 } rescind_prepared_entry;
@@ -981,7 +981,7 @@ rescind_status rescind_prepared_attach(void *memory, size_t size_bytes, rescind_
 rescind_status rescind_prepared_add(rescind_prepared *table,
                                     uint64_t xid,
                                     const char *gid,
-                                    size_t gid_size,
+                                    size_t gid_bytes,
                                     uint64_t start,
                                     uint64_t end,
                                     uint64_t host_word,
@@ -996,7 +996,7 @@ rescind_status rescind_prepared_add(rescind_prepared *table,
 rescind_status rescind_prepared_replay(rescind_prepared *table,
                                        uint64_t xid,
                                        const char *gid,
-                                       size_t gid_size,
+                                       size_t gid_bytes,
                                        uint64_t start,
                                        uint64_t end,
                                        uint64_t host_word,
@@ -1023,7 +1023,7 @@ rescind_status rescind_prepared_find_xid(const rescind_prepared *table,
  */
 rescind_status rescind_prepared_find_gid(const rescind_prepared *table,
                                          const char *gid,
-                                         size_t gid_size,
+                                         size_t gid_bytes,
                                          rescind_prepared_entry *entry);
 
 /**
@@ -1135,7 +1135,7 @@ rescind_status rescind_prepared_format_entry(const rescind_prepared_entry *entry
  */
 typedef struct {
   size_t state_offset;
-  size_t state_size;
+  size_t state_bytes;
   /**
    * Where the next record starts, or the file ends.
    */
@@ -1166,7 +1166,7 @@ rescind_status rescind_spill_append(void *buffer,
                                     size_t capacity_bytes,
                                     const rescind_prepared_entry *entry,
                                     const void *state,
-                                    size_t state_size);
+                                    size_t state_bytes);
 
 /**
  * Seals the file, which is the first `*size_bytes` of the buffer.
