@@ -21,7 +21,12 @@ endef
 $(eval $(call c_test_rules,c,-O2))
 $(eval $(call c_test_rules,asan,$(SANITIZE)))
 
-test-c: $(addprefix build/c/,$(C_TESTS)) $(addprefix build/asan/,$(C_TESTS))
+build/adoption/host: c_tests/adoption.c docs/adoption.md $(C_HEADERS) build/lib/librescind_core.a
+	@mkdir -p $(@D)
+	awk '/^```/ { file = /^```c$$/ ? "$(@D)/fragment_" ++count ".h" : ""; next } file { print > file }' docs/adoption.md
+	$(CC) $(C_FLAGS) $(SANITIZE) -I$(@D) -o $@ $< build/lib/librescind_core.a
+
+test-c: $(addprefix build/c/,$(C_TESTS)) $(addprefix build/asan/,$(C_TESTS)) build/adoption/host
 	@for test in $^; do echo "$$test"; $$test || exit 1; done
 	@echo "C: $(words $^) passed, 0 failed"
 

@@ -1,5 +1,6 @@
 """Rollback and recovery for databases, without the steps that grow with size."""
 
+from rescind import pool, undo
 from rescind._native import Conflict, Error, OutsideRoot, Status
 from rescind._native import version as __version__
 from rescind.prepared import PreparedTable
@@ -17,4 +18,6 @@ __all__ = [
     "Transaction",
     "__version__",
     "open",
+    "pool",
+    "undo",
 ]
