@@ -94,6 +94,34 @@ fn stores_of_version_1_open() {
     }
 }
 
+/// The fuzzer overflowed a count that it had planted under a good checksum.
+#[test]
+fn extreme_numbers_in_a_checkpoint_never_overflow() {
+    let sample = unpack("1", "closed.tar.gz");
+    let checkpoint = fs::read(sample.path().join(".rescind/checkpoint.0")).unwrap();
+    let mut refused = 0;
+    for at in (64..checkpoint.len() - 8).step_by(8) {
+        let (root, mut bytes) = (unpack("1", "closed.tar.gz"), checkpoint.clone());
+        bytes[at..at + 8].fill(0xFF);
+        let checksum = xxhash_rust::xxh3::xxh3_64(&bytes[8..]);
+        bytes[..8].copy_from_slice(&checksum.to_le_bytes());
+        for name in [".rescind/checkpoint.0", ".rescind/checkpoint.1"] {
+            fs::write(root.path().join(name), &bytes).unwrap();
+        }
+        let used = rescind::open(&root, Options::default().worker(false)).and_then(|store| {
+            store.begin()?.append(NewRecord::page_image(&99, 0, b"new"))?;
+            store.pull(Scope::Any, 9)?.map_or(Ok(()), |batch| batch.confirm(1))?;
+            store.close()
+        });
+        assert!(
+            used.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Damaged),
+            "{at}: {used:?}"
+        );
+        refused += usize::from(used.is_err());
+    }
+    assert!(refused > 30, "{refused}");
+}
+
 const SPILLED: [(Entry<'_>, &[u8]); 2] =
     [(Entry::new(7, b"", 10, 20), b"locks"), (Entry::new(1 << 40, b"order \xFF", 20, 30), b"")];
 

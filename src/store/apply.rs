@@ -12,10 +12,10 @@ use zerocopy::FromBytes;
 
 use super::builtin::FIRST_BUILTIN_KIND;
 use super::engine::Locked;
-use super::error::{Error, Result};
+use super::error::Result;
 use super::log::stride_of;
+use super::segments::is_possible_count;
 use super::shared::{ABORTED, COMMITTED, FREE, Family, OPEN, PREPARED, Slot};
-use crate::ErrorKind;
 use crate::undo::key_index::{Chain, Spot};
 use crate::undo::record::HEADER_BYTES;
 use crate::undo::{FIRST_HOST_KIND, KIND_PAGE_IMAGE, Record};
@@ -149,12 +149,15 @@ impl Locked<'_> {
             return Ok(());
         }
         let mark = self.read(position, &guard)?;
-        let Ok([[records, reserved_bytes], lowered @ ..]) =
-            <[[u64; 2]]>::ref_from_bytes(mark.payload())
-        else {
-            return Err(
-                Error::new(ErrorKind::Damaged, "a mark is cut short").in_file(".rescind/log")
-            );
+        let (records, reserved_bytes, lowered) = match <[[u64; 2]]>::ref_from_bytes(mark.payload())
+        {
+            Ok([[records, bytes], lowered @ ..]) if is_possible_count(records | bytes) => {
+                (records, bytes, lowered)
+            }
+            _ => {
+                let error = crate::Error::damaged("a mark is malformed", 0);
+                return Err(engine.log_damage(error, self.extent_of(position)?, position));
+            }
         };
         // Counted first: whoever finds a key free must then find the count changed.
         engine.control().releases.fetch_add(family as u64, SeqCst);

@@ -17,7 +17,7 @@ use super::engine::{Engine, Locked};
 use super::error::{Doing, Error, Result, own_path};
 use super::index::MAX_LEVELS;
 use super::options::Geometry;
-use super::segments::{LENGTH, MAX_EXTENTS, NUMBER};
+use super::segments::{LENGTH, MAX_EXTENTS, NUMBER, is_possible_count};
 use super::shared::{COMMITTED, FREE, Gaps, OPEN, PREPARED};
 use crate::ErrorKind;
 use crate::undo::key_index::Chain;
@@ -79,6 +79,26 @@ struct SavedSegment {
     holders: u16,
 }
 
+impl SavedTransaction {
+    /// Later arithmetic on these numbers relies on this.
+    fn is_possible(&self, head: &Head) -> bool {
+        let [host, files] = self.chains;
+        let positions = [self.began, self.prepare, host.first, host.head, files.first, files.head];
+        positions.into_iter().chain(self.marks).all(|position| position < head.position)
+            && [host.records, files.records]
+                .into_iter()
+                .chain(self.reserved_bytes)
+                .all(is_possible_count)
+    }
+}
+
+impl SavedSegment {
+    fn is_possible(&self, head: &Head) -> bool {
+        let segment_bytes = head.geometry.segment_bytes;
+        self.length <= segment_bytes && self.number <= head.position / u64::from(segment_bytes)
+    }
+}
+
 assert_eq_size!(Head, [u8; 112]);
 assert_eq_size!(SavedTransaction, [u8; 120]);
 assert_eq_size!(SavedSegment, [u8; 16]);
@@ -122,7 +142,8 @@ impl Snapshot {
             && head.levels <= MAX_LEVELS
             && head.extents <= MAX_EXTENTS
             && head.position.is_multiple_of(8)
-            && (head.position | head.next_sequence << 15) >> 62 == 0;
+            && head.position >> 62 == 0
+            && head.next_sequence >> 47 == 0;
         Ok(sound.then_some(Self { head, bytes, file }))
     }
 
@@ -232,7 +253,7 @@ impl Locked<'_> {
             let (saved, after) =
                 SavedTransaction::read_from_prefix(rest).map_err(|_| damaged(rest))?;
             let at = slot_of(saved.xid);
-            if at >= head.geometry.transactions as usize {
+            if at >= head.geometry.transactions as usize || !saved.is_possible(head) {
                 return Err(damaged(rest));
             }
             self.occupy(at, saved.xid, 0);
@@ -256,7 +277,7 @@ impl Locked<'_> {
                 .split_at_checked(2 * usize::from(saved.holders))
                 .ok_or_else(|| damaged(rest))?;
             let extent = Some(saved.extent.into())
-                .filter(|&extent| extent < head.extents)
+                .filter(|&extent| extent < head.extents && saved.is_possible(head))
                 .ok_or_else(|| damaged(rest))?;
             (self.row(extent)[NUMBER], self.row(extent)[LENGTH]) =
                 (saved.number, saved.length.into());

@@ -23,6 +23,11 @@ const HOLDERS: usize = 2;
 /// Free extents that are kept for reuse rather than given back to the file system.
 const KEPT_EXTENTS: u32 = 16;
 
+/// Whether so many records, or bytes for their marks, could belong to the largest log.
+pub(super) fn is_possible_count(count: u64) -> bool {
+    count >> 40 == 0
+}
+
 impl Engine {
     #[inline]
     pub(crate) fn segment_bytes(&self) -> u64 {
