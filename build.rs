@@ -18,9 +18,14 @@ mod header {
         "undo",
         "undo_abort",
         "prepared",
+        "prepared_checkpoint",
+        "prepared_summary",
         "prepared_spill",
         "last_error",
         "store",
+        "store_transaction",
+        "store_undo",
+        "store_inspect",
         "store_async",
         "files",
     ];
@@ -67,7 +72,7 @@ extern \"C\" {
     /// One run of cbindgen per file keeps each piece's constants, types and calls together.
     fn section(name: &str) -> String {
         let path = format!("src/ffi/{name}.rs");
-        let Ok(source) = fs::read_to_string(&path) else { return String::new() };
+        let source = fs::read_to_string(&path).expect("reading a section's source");
         let introduction: String = (source.lines())
             .map_while(|line| line.strip_prefix("//!"))
             .map(|line| format!(" *{line}\n"))

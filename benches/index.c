@@ -6,14 +6,6 @@
 
 enum { ROUNDS = 9, MAX_BATCH = 64 };
 
-static rescind_pool_index *new_index(const skewed_pool *p) {
-    size_t size_bytes;
-    rescind_pool_index *index;
-    CHECK_OK(rescind_pool_index_size(p->count, &size_bytes));
-    CHECK_OK(rescind_pool_index_init(aligned_memory(size_bytes), size_bytes, &p->pool, &index));
-    return index;
-}
-
 static tag_table *new_table(const skewed_pool *p) {
     tag_table *table = memset(aligned_memory(sizeof *table), 0, sizeof *table);
     while (table->mask < p->count - 1) table->mask = table->mask * 2 + 1;

@@ -18,14 +18,11 @@ static void lap(const char *what) {
 static void pool(size_t count) {
     skewed_pool p = new_pool((uint32_t)count);
     truncation cut = {id_of(add_relations(&p, 1, 8)), {0, 0, 0}};
-    rescind_pool_index *index;
-    size_t size_bytes;
     fill_and_scatter(&p);
-    CHECK_OK(rescind_pool_index_size(p.count, &size_bytes));
     time_from_here();
     CHECK(ask_truncate(&p, NULL, &cut, p.expected, NULL) == 8);
     lap("scan");
-    CHECK_OK(rescind_pool_index_init(aligned_memory(size_bytes), size_bytes, &p.pool, &index));
+    rescind_pool_index *index = new_index(&p);
     lap("build the index");
     size_t found = ask_truncate(&p, index, &cut, p.found, NULL);
     lap("ask it");
@@ -68,7 +65,7 @@ static void prepared(size_t open) {
     CHECK_OK(rescind_prepared_init(aligned_memory(size_bytes), size_bytes, open + 1, 1, &table));
     time_from_here();
     for (uint64_t xid = 1; xid <= 31 * open; xid++) {
-        CHECK_OK(rescind_prepared_replay(table, xid, (char *)&xid, 8, xid, xid, 0,
+        CHECK_OK(rescind_prepared_replay(table, xid, &xid, 8, xid, xid, 0,
                                          RESCIND_PREPARED_LOGGED));
         if (xid <= open) continue;
         CHECK_OK(rescind_prepared_remove(table, xid - open, &removed));
@@ -78,7 +75,6 @@ static void prepared(size_t open) {
 }
 
 static void pages(size_t count) {
-
     HOST.fill(count);
     point found = run_once(&HOST, (workload){.count = count, .ending = KILL});
     printf("  forward"), print_duration(found.forward);

@@ -70,6 +70,14 @@ static inline uint32_t fill_and_scatter(skewed_pool *p) {
     return first;
 }
 
+static inline rescind_pool_index *new_index(const skewed_pool *p) {
+    size_t size_bytes;
+    rescind_pool_index *index;
+    CHECK_OK(rescind_pool_index_size(p->count, &size_bytes));
+    CHECK_OK(rescind_pool_index_init(aligned_memory(size_bytes), size_bytes, &p->pool, &index));
+    return index;
+}
+
 /* All that a host does for one statement: builds the query, and scans to the end. Without an
  * `index`, makes the pass. */
 static inline size_t ask(skewed_pool *p, const rescind_pool_index *index, void *scratch,

@@ -98,10 +98,10 @@ fn the_oldest_xid_is_right_across_two_to_the_32() {
     let mut memory = memory();
     let mut table = table_in(&mut memory);
     table.load(Reader::new(&file).unwrap()).unwrap();
-    let summary = table.summary().unwrap();
+    let summary = table.summarize().unwrap();
     assert_eq!((summary.oldest_xid, summary.oldest_position), (Some(low), None));
     table.remove(low).unwrap();
-    assert_eq!(table.summary().unwrap().oldest_xid, Some(high));
+    assert_eq!(table.summarize().unwrap().oldest_xid, Some(high));
 }
 
 #[test]
@@ -143,4 +143,13 @@ fn a_writer_can_move_to_a_larger_buffer() {
     writer.finish();
     assert_eq!(file, file_of(&[entry]));
     assert_eq!(Writer::resume(&mut file).unwrap_err().kind(), ErrorKind::State);
+}
+
+#[test]
+fn a_state_has_a_limit() {
+    // Never touched, so it takes no memory.
+    let (mut memory, mut file, state) = (memory(), vec![0; HEADER_BYTES], vec![0; 1 << 32]);
+    let mut writer = Writer::begin(&mut file, 100, &table_in(&mut memory), None).unwrap();
+    let mut refusal = |state| writer.append(Entry::new(1, b"a", 10, 20), state).unwrap_err().kind();
+    assert_eq!((refusal(&state[1..]), refusal(&state)), (ErrorKind::TooSmall, ErrorKind::Limit));
 }

@@ -161,7 +161,7 @@ impl Run<'_> {
 
         let at = |stage| entries.iter().filter(move |entry| entry.stage == stage);
         let in_log = at(Stage::Logged).chain(at(Stage::Offered));
-        let summary = self.table.summary().unwrap();
+        let summary = self.table.summarize().unwrap();
         assert_eq!((summary.count, self.table.count()), (entries.len(), Ok(entries.len())));
         assert_eq!(summary.spilled, at(Stage::Spilled).count());
         assert_eq!(summary.reserved, at(Stage::Reserved).count());
@@ -229,7 +229,7 @@ fn a_failed_checkpoint_is_offered_again_and_cannot_be_confirmed_later() {
     table.add(Entry::new(1, b"a", 10, 20)).unwrap();
     table.add(Entry::new(2, b"b", 20, 30)).unwrap();
     let (failed, _) = offer(&mut table, 50);
-    assert_eq!(table.summary().unwrap().oldest_position, Some(10));
+    assert_eq!(table.summarize().unwrap().oldest_position, Some(10));
     assert_eq!(spill(&mut table, 20), [1]);
     assert_eq!(kind(table.checkpoint_confirm(failed)), Some(ErrorKind::State));
     let removed = table.remove(2).unwrap();
@@ -278,7 +278,7 @@ fn a_gid_of_every_length_comes_back() {
 fn lines_for_the_log() {
     let mut memory = memory_for(4);
     let mut table = table_in(&mut memory, 4);
-    let summary = |table: &Table| table.summary().unwrap().to_string();
+    let summary = |table: &Table| table.summarize().unwrap().to_string();
     assert_eq!(summary(&table), "no prepared transactions");
     let entry = Entry::new(1 << 40, b"a\n\"\xff", 10, 20);
     table.add(entry).unwrap();
@@ -323,7 +323,7 @@ fn damaged_memory_never_panics_or_hangs() {
             unsafe { memory.as_mut_ptr().cast::<u32>().add(at).write(value) };
         }
         let Ok(mut table) = Table::attach(Region::new(&mut memory)) else { continue };
-        let mut results = vec![kind(table.summary()), kind(table.list(&mut [0; 16]))];
+        let mut results = vec![kind(table.summarize()), kind(table.list(&mut [0; 16]))];
         if let Ok(mut checkpoint) = table.checkpoint_begin(5) {
             while let Ok(Some(_)) = table.checkpoint_next(&mut checkpoint) {}
             results.push(kind(table.checkpoint_confirm(checkpoint)));

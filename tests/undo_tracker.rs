@@ -124,7 +124,7 @@ fn every_read_sees_what_undoing_at_once_would_have_left() {
         for key in 0..key_count {
             assert_eq!(engine.cells[key as usize], committed.get(&key).copied().unwrap_or(0));
         }
-        assert_eq!(engine.tracker.usage(), Default::default(), "seed {seed}");
+        assert_eq!(engine.tracker.summarize(), Default::default(), "seed {seed}");
     }
 }
 
@@ -140,7 +140,7 @@ fn a_full_tracker_aborts_and_the_first_read_undoes_one_record() {
             assert_eq!(engine.tracker.abort(transaction, 199), Ok(Abort::Deferred));
             engine.undone = 0;
             assert_eq!((engine.read(77), engine.undone), (0, 1));
-            assert_eq!(engine.tracker.usage().pending_records, u64::from(keys) - 1);
+            assert_eq!(engine.tracker.summarize().pending_records, u64::from(keys) - 1);
             engine.finish(|tracker, out| tracker.drain(out));
             assert!(engine.undone == keys as usize && engine.cells.iter().all(|&cell| cell == 0));
         }
@@ -172,4 +172,11 @@ fn a_key_waits_for_the_batch_that_is_out() {
     engine.tracker.confirm(a, 0).unwrap();
     assert_eq!(engine.write(b, &[3], 6, 0), Err(ErrorKind::UndoPending));
     assert_eq!(engine.read(3), 0);
+}
+
+#[test]
+fn a_tracker_has_a_limit_of_transactions() {
+    assert!(Tracker::size(Tracker::MAX_TRANSACTIONS, 1).is_ok());
+    let refused = Tracker::size(Tracker::MAX_TRANSACTIONS + 1, 1).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Limit);
 }

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import median
 
-from bench_extension import undo_by_size
+from bench_extension import COLUMNS, PEAK_MB, rollback_once, undo_by_size
 from cluster import EVERYTHING_ON, Sandbox, Server, Session, Settings
 
 Options = argparse.Namespace
@@ -225,6 +225,25 @@ def with_prepared(options: Options) -> None:
         )
 
 
+def at_ten_times(options: Options) -> None:
+    """Once each, with no baseline. The peak counts the shared memory that the backend touched."""
+    for times in (1, 10):
+        scaled = Options(tables=options.tables * times)
+        with Sandbox() as sandbox:
+            settings = {**QUIET, "shared_buffers": options.pool}
+            server = sandbox.server(sandbox.build("linked"), settings)
+            for step, script, query, answer in table_steps(server, scaled):
+                start = time.perf_counter()
+                peak = server.sql(f"{script}; {PEAK_MB}")
+                seconds = time.perf_counter() - start
+                expect(server, query, answer)
+                print(f"{step} of {scaled.tables:,} tables: {seconds:.2f} s, peak {peak} MB")
+        size = max(options.sizes) * times
+        moments, peak = rollback_once(size, options.durability)
+        cells = (f"{name} {at * 1e3:.3f} ms" for name, at in zip(COLUMNS, moments, strict=True))
+        print(f"ROLLBACK of {size:,} files: {', '.join(cells)}, peak {peak} MB", flush=True)
+
+
 ROWS: dict[str, Callable[[Options], None]] = {
     "primary": lambda options: on_the_primary(options, "off"),
     "primary-fsync": lambda options: on_the_primary(options, "on"),
@@ -232,6 +251,7 @@ ROWS: dict[str, Callable[[Options], None]] = {
     "pgbench": under_eviction,
     "prepared": with_prepared,
     "extension": lambda options: undo_by_size(options.sizes, options.rounds, options.durability),
+    "scale": at_ten_times,
 }
 
 

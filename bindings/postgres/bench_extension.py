@@ -15,6 +15,7 @@ from cluster import Sandbox, Server, Session
 
 COLUMNS = ("forward", "returned", "first read", "drained")
 ENDINGS = ("ROLLBACK", "restart")
+PEAK_MB = r"SELECT substring(pg_read_file('/proc/self/status'), 'VmHWM:\s*(\d+)')::int / 1024"
 
 
 def expect_mode(session: Session, mode: str) -> None:
@@ -39,17 +40,26 @@ def times_since(start: float, session: Session) -> list[float]:
     returned = time.perf_counter()
     expect_mode(session, "600")
     read = time.perf_counter()
-    session.wait_for("NOT EXISTS (TABLE rescind.pending)")
+    session.wait_for("NOT EXISTS (TABLE rescind.unfinished)")
     return [moment - start for moment in (returned, read, time.perf_counter())]
+
+
+def time_rollback(session: Session) -> list[float]:
+    start = time.perf_counter()
+    session.sql("ROLLBACK")
+    return times_since(start, session)
+
+
+def expect_restored(root: Path, files: int) -> None:
+    if any((root / str(n)).stat().st_mode & 0o7777 != 0o600 for n in range(files)):
+        raise SystemExit(f"the mode of one of {files} files was not restored")
 
 
 def one_round(server: Server, ending: str, size: int, files: int) -> list[float]:
     with Session(server) as session:
         forward = change_modes(session, size, files)
         if ending == "ROLLBACK":
-            start = time.perf_counter()
-            session.sql("ROLLBACK")
-            return [forward, *times_since(start, session)]
+            return [forward, *time_rollback(session)]
         server.stop("immediate")
     start = time.perf_counter()
     server.start_promptly()
@@ -59,8 +69,7 @@ def one_round(server: Server, ending: str, size: int, files: int) -> list[float]
 
 def measure(server: Server, root: Path, ending: str, size: int, files: int) -> list[float]:
     times = one_round(server, ending, size, files)
-    if any((root / str(n)).stat().st_mode & 0o7777 != 0o600 for n in range(files)):
-        raise SystemExit(f"{ending} of {size} changes left a mode unrestored")
+    expect_restored(root, files)
     return times
 
 
@@ -71,22 +80,37 @@ def report_flatness(smallest: list[float], largest: list[float]) -> None:
         print(f"  {COLUMNS[column]}: grew {growth:.2f}x  target flat{' MISSED' * (not is_flat)}")
 
 
+def server_with_files(sandbox: Sandbox, files: int, durability: str) -> tuple[Server, Path]:
+    root = sandbox.root()
+    for n in range(files):
+        (root / str(n)).touch(0o600)
+    sandbox.give(root)
+    settings = {
+        "shared_preload_libraries": "rescind_files",
+        "rescind_files.root": root,
+        "rescind_files.durability": durability,
+        "fsync": "on" if durability == "power" else "off",
+        "autovacuum": "off",
+    }
+    server = sandbox.server(sandbox.build("extension-15"), settings)
+    server.sql("CREATE EXTENSION rescind_files")
+    return server, root
+
+
+def rollback_once(size: int, durability: str) -> tuple[list[float], str]:
+    """The times of `COLUMNS` for as many files as changes, and the backend's peak in MB."""
+    with Sandbox() as sandbox:
+        server, root = server_with_files(sandbox, size, durability)
+        with Session(server) as session:
+            times = [change_modes(session, size, size), *time_rollback(session)]
+            expect_restored(root, size)
+            return times, session.sql(PEAK_MB)
+
+
 def undo_by_size(sizes: list[int], rounds: int, durability: str) -> None:
     sizes = sorted(sizes)
     with Sandbox() as sandbox:
-        root = sandbox.root()
-        for n in range(sizes[-1]):
-            (root / str(n)).touch(0o600)
-        sandbox.give(root)
-        settings = {
-            "shared_preload_libraries": "rescind_files",
-            "rescind_files.root": root,
-            "rescind_files.durability": durability,
-            "fsync": "on" if durability == "power" else "off",
-            "autovacuum": "off",
-        }
-        server = sandbox.server(sandbox.build("extension-15"), settings)
-        server.sql("CREATE EXTENSION rescind_files")
+        server, root = server_with_files(sandbox, sizes[-1], durability)
         title = f"The extension, at {durability} durability"
         print(f"{title:<46}", *(f"{column:>15}" for column in COLUMNS))
         for ending, form in product(ENDINGS, ("one file", "N files")):

@@ -42,7 +42,7 @@ static void abort_returns_before_anything_is_undone(void) {
     uint64_t a, b, owner, positions[BUDGET];
     bool deferred;
     rescind_tracker_batch batch;
-    rescind_tracker_usage usage;
+    rescind_tracker_summary summary;
     CHECK_OK(rescind_tracker_size(2, CELLS + 1, &size_bytes));
     CHECK_OK(
         rescind_tracker_init(aligned_memory(size_bytes), size_bytes, 2, CELLS + 1, 0, &tracker));
@@ -55,8 +55,8 @@ static void abort_returns_before_anything_is_undone(void) {
     CHECK(owner == 10);
 
     CHECK_OK(rescind_tracker_abort(tracker, a, 100, &deferred));
-    CHECK_OK(rescind_tracker_count(tracker, &usage));
-    CHECK(deferred && usage.pending_records == CELLS && usage.aborted_transactions == 1);
+    CHECK_OK(rescind_tracker_summarize(tracker, &summary));
+    CHECK(deferred && summary.pending_records == CELLS && summary.aborted_transactions == 1);
     CHECK_STATUS(set(b, 5, -1), RESCIND_ERR_UNDO_PENDING);
     settle(5);
     CHECK(cells[5] == 0 && undone == 1);
@@ -67,9 +67,9 @@ static void abort_returns_before_anything_is_undone(void) {
     do CHECK_OK(rescind_tracker_drain(tracker, positions, BUDGET, &batch));
     while (apply(&batch, positions));
     for (int i = 0; i < CELLS; i++) CHECK(cells[i] == (i == 5 ? -1 : 0));
-    CHECK_OK(rescind_tracker_count(tracker, &usage));
-    CHECK(undone == CELLS && usage.aborted_transactions == 0 &&
-          usage.oldest_position == UINT64_MAX);
+    CHECK_OK(rescind_tracker_summarize(tracker, &summary));
+    CHECK(undone == CELLS && summary.aborted_transactions == 0 &&
+          summary.oldest_position == UINT64_MAX);
     free(tracker);
 }
 

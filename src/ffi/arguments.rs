@@ -3,12 +3,13 @@
 //! Each `unsafe fn` here refuses a null or misaligned pointer. Its caller vouches for the rest:
 //! the pointer is valid for the stated number of items, for the duration of the C call.
 
+use core::ffi::c_void;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use core::slice;
 
 use super::status::{RESCIND_OK, rescind_status};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Region};
 
 /// Runs the body of a C function. With `std`, a panic becomes a status.
 #[inline(always)]
@@ -19,6 +20,23 @@ pub(super) fn run(body: impl FnOnce() -> Result<(), Error>) -> rescind_status {
     #[cfg(not(feature = "std"))]
     let result = body();
     result.map_or_else(|error| error.kind() as rescind_status, |()| RESCIND_OK)
+}
+
+/// The body of an `*_init` or `*_attach`, whose handle is the address of the caller's memory.
+#[inline(always)]
+pub(super) unsafe fn take_up<'a, Handle, Structure>(
+    memory: *mut c_void,
+    size_bytes: usize,
+    handle: *mut *mut Handle,
+    structure: impl FnOnce(Region<'a>) -> Result<Structure, Error>,
+) -> rescind_status {
+    // SAFETY: see the module's contract.
+    run(|| unsafe {
+        let handle = output(handle)?;
+        structure(Region::from_raw(memory.cast(), size_bytes)?)?;
+        handle.write(memory.cast());
+        Ok(())
+    })
 }
 
 #[inline(always)]

@@ -17,16 +17,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::vec::Vec;
 
 use smallvec::SmallVec;
-use static_assertions::assert_eq_size;
+use static_assertions::{assert_eq_size, const_assert_eq};
 
 use super::arguments::input_array;
 use super::handles::{Handle, path_of, text};
 use super::last_error::run;
 use super::status::rescind_status;
-use super::store::{rescind_store, rescind_transaction};
+use super::store::rescind_store;
 use super::store_async::{rescind_task, start};
+use super::store_transaction::rescind_transaction;
 use crate::Error;
 use crate::files::Operation;
+
+/// The longest path, without its NUL: as given, and also from the root with its links resolved.
+pub const RESCIND_MAX_PATH_BYTES: usize = 4095;
+
+const_assert_eq!(RESCIND_MAX_PATH_BYTES, crate::files::MAX_PATH_BYTES);
 
 /// Makes `path`, which must not exist, holding `data`, with exactly `mode`.
 pub const RESCIND_FILE_CREATE: u32 = 1;

@@ -6,18 +6,15 @@
 #![allow(non_camel_case_types)]
 
 mod arguments;
-
-mod status;
-
 mod pool;
-
 mod pool_index;
-
+mod prepared;
+mod prepared_checkpoint;
+mod prepared_spill;
+mod prepared_summary;
+mod status;
 mod undo;
 mod undo_abort;
-
-mod prepared;
-mod prepared_spill;
 
 #[cfg(feature = "std")]
 mod files;
@@ -29,6 +26,12 @@ mod last_error;
 mod store;
 #[cfg(feature = "std")]
 mod store_async;
+#[cfg(feature = "std")]
+mod store_inspect;
+#[cfg(feature = "std")]
+mod store_transaction;
+#[cfg(feature = "std")]
+mod store_undo;
 
 /// The core archive has no unwinder and no C library to report through, so it traps.
 #[cfg(rescind_core_archive)]

@@ -14,10 +14,10 @@ use core::ffi::c_void;
 
 use static_assertions::{assert_eq_align, assert_eq_size, const_assert_eq};
 
-use super::arguments::{in_out, input, input_array, output, output_array, run};
+use super::arguments::{in_out, input, input_array, output, output_array, run, take_up};
 use super::status::rescind_status;
+use crate::Error;
 use crate::pool::{Cursor, Layout, Pool, Query, Target};
-use crate::{Error, Region};
 
 /// The offset of a field that the descriptors lack. Such a field matches any value.
 pub const RESCIND_POOL_ABSENT: u32 = 0xFFFF_FFFF;
@@ -161,18 +161,17 @@ pub unsafe extern "C" fn rescind_pool_query_init(
     query: *mut *mut rescind_pool_query,
 ) -> rescind_status {
     // SAFETY: the caller vouches for its pointers.
-    run(|| unsafe {
-        let (query, layout) = (output(query)?, to_layout(input(layout)?));
-        let region = Region::from_raw(memory.cast(), size_bytes)?;
-        region.require(Query::size(target_count)?)?;
-        let targets = input_array(targets, target_count)?.iter().map(to_target);
-        if targets.clone().any(|target| target.is_none()) {
-            return Err(Error::argument("a target has an unknown kind"));
-        }
-        Query::build(region, &layout, target_count, targets.flatten())?;
-        query.write(memory.cast());
-        Ok(())
-    })
+    unsafe {
+        take_up(memory, size_bytes, query, |region| {
+            let layout = to_layout(input(layout)?);
+            region.require(Query::size(target_count)?)?;
+            let targets = input_array(targets, target_count)?.iter().map(to_target);
+            if targets.clone().any(|target| target.is_none()) {
+                return Err(Error::argument("a target has an unknown kind"));
+            }
+            Query::build(region, &layout, target_count, targets.flatten())
+        })
+    }
 }
 
 /// Uses a query that another process built, so that workers can split a pass.
@@ -185,12 +184,7 @@ pub unsafe extern "C" fn rescind_pool_query_attach(
     query: *mut *mut rescind_pool_query,
 ) -> rescind_status {
     // SAFETY: the caller vouches for its pointers.
-    run(|| unsafe {
-        let query = output(query)?;
-        Query::attach(Region::from_raw(memory.cast(), size_bytes)?)?;
-        query.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, query, Query::attach) }
 }
 
 /// Starts a scan of the buffers from `first_buffer` up to, but not including, `end_buffer`. The

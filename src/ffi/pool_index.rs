@@ -8,10 +8,9 @@ use core::ffi::c_void;
 
 use static_assertions::const_assert_eq;
 
-use super::arguments::{in_out, optional_output, output, output_array, run};
+use super::arguments::{in_out, optional_output, output, output_array, run, take_up};
 use super::pool::{rescind_pool, rescind_pool_cursor, rescind_pool_query, to_pool};
 use super::status::rescind_status;
-use crate::Region;
 use crate::pool::{Index, Query};
 
 /// The most buffers that an index takes.
@@ -49,12 +48,7 @@ pub unsafe extern "C" fn rescind_pool_index_init(
     index: *mut *mut rescind_pool_index,
 ) -> rescind_status {
     // SAFETY: the caller vouches for its pointers.
-    run(|| unsafe {
-        let index = output(index)?;
-        Index::init(Region::from_raw(memory.cast(), size_bytes)?, &to_pool(pool)?)?;
-        index.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, index, |region| Index::init(region, &to_pool(pool)?)) }
 }
 
 /// Uses an index that another process built.
@@ -67,12 +61,7 @@ pub unsafe extern "C" fn rescind_pool_index_attach(
     index: *mut *mut rescind_pool_index,
 ) -> rescind_status {
     // SAFETY: the caller vouches for its pointers.
-    run(|| unsafe {
-        let index = output(index)?;
-        Index::attach(Region::from_raw(memory.cast(), size_bytes)?)?;
-        index.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, index, Index::attach) }
 }
 
 /// Tells the index that the descriptor of `buffer` has a new tag, or has been emptied. Call it

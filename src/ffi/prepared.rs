@@ -16,22 +16,19 @@
 //! table, and RESCIND_ERR_DAMAGED if it is damaged.
 
 use core::ffi::{c_char, c_void};
-use core::fmt::{self, Write};
 use core::mem::{MaybeUninit, offset_of};
 
-use static_assertions::{assert_eq_align, assert_eq_size, const_assert_eq};
+use static_assertions::{assert_eq_size, const_assert_eq};
 
-use super::arguments::{in_out, input, input_array, optional_output, output, output_array, run};
+use super::arguments::{input, input_array, optional_output, output, run, take_up};
 use super::status::rescind_status;
-use crate::prepared::{Checkpoint, Entry, MAX_CAPACITY, MAX_GID_BYTES, Stage, Summary, Table};
-use crate::{Error, ErrorKind, Region};
+use crate::prepared::{Entry, MAX_CAPACITY, MAX_GID_BYTES, Stage, Table};
+use crate::{Error, ErrorKind};
 
 /// The longest GID. A GID is any bytes, and may be empty.
 pub const RESCIND_MAX_GID_BYTES: usize = 200;
 /// The most entries that a table can hold.
 pub const RESCIND_PREPARED_MAX_CAPACITY: usize = 268435456;
-/// Room for any line that a `rescind_prepared_format_*` call writes, with its NUL.
-pub const RESCIND_PREPARED_LINE_BYTES: usize = 1024;
 
 /// Stage: the xid and the GID are claimed, and the log positions are not known yet.
 pub const RESCIND_PREPARED_RESERVED: u32 = 1;
@@ -72,27 +69,6 @@ pub struct rescind_prepared_removed {
     pub stage: u32,
 }
 
-/// A checkpoint's progress. It needs no closing.
-#[repr(C)]
-pub struct rescind_prepared_checkpoint {
-    pub opaque: [u64; 3],
-}
-
-/// The counts of a table, and what it holds back.
-#[repr(C)]
-pub struct rescind_prepared_summary {
-    /// All entries.
-    pub count: u64,
-    /// Those that are spilled.
-    pub spilled: u64,
-    /// Those that are reserved. The rest are in the log.
-    pub reserved: u64,
-    /// The least xid of any entry; UINT64_MAX if there is none.
-    pub oldest_xid: u64,
-    /// The least start of any logged or offered entry; UINT64_MAX if there is none.
-    pub oldest_position: u64,
-}
-
 const_assert_eq!(RESCIND_MAX_GID_BYTES, MAX_GID_BYTES);
 const_assert_eq!(RESCIND_PREPARED_MAX_CAPACITY, MAX_CAPACITY);
 const_assert_eq!(RESCIND_PREPARED_RESERVED, Stage::Reserved as u32);
@@ -103,9 +79,6 @@ assert_eq_size!(rescind_prepared_entry, [u64; 31]);
 const_assert_eq!(offset_of!(rescind_prepared_entry, stage), 32);
 const_assert_eq!(offset_of!(rescind_prepared_entry, gid), 40);
 assert_eq_size!(rescind_prepared_removed, [u64; 4]);
-assert_eq_size!(rescind_prepared_summary, [u64; 5]);
-assert_eq_size!(rescind_prepared_checkpoint, Checkpoint);
-assert_eq_align!(rescind_prepared_checkpoint, Checkpoint);
 
 #[inline(always)]
 pub(super) fn copy_out(entry: Entry<'_>, to: &mut MaybeUninit<rescind_prepared_entry>) {
@@ -154,24 +127,6 @@ fn deliver(
     Ok(())
 }
 
-/// The part of a C buffer that is still unwritten.
-struct Text<'a>(&'a mut [u8]);
-
-impl Write for Text<'_> {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let next = self.0.split_off_mut(..text.len()).ok_or(fmt::Error)?;
-        next.copy_from_slice(text.as_bytes());
-        Ok(())
-    }
-}
-
-fn write_line(line: &mut [u8], value: impl fmt::Display) -> Result<(), Error> {
-    if line.len() < RESCIND_PREPARED_LINE_BYTES {
-        return Err(ErrorKind::TooSmall.into());
-    }
-    write!(Text(line), "{value}\0").map_err(|_| ErrorKind::TooSmall.into())
-}
-
 /// The memory that a table of `capacity` entries needs: at most 304 bytes each, and a constant.
 /// Any thread may call this. Errors: RESCIND_ERR_LIMIT above RESCIND_PREPARED_MAX_CAPACITY.
 #[unsafe(no_mangle)]
@@ -198,12 +153,7 @@ pub unsafe extern "C" fn rescind_prepared_init(
     table: *mut *mut rescind_prepared,
 ) -> rescind_status {
     // SAFETY: the header's contract.
-    run(|| unsafe {
-        let table = output(table)?;
-        Table::init(Region::from_raw(memory.cast(), size_bytes)?, capacity, seed)?;
-        table.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, table, |region| Table::init(region, capacity, seed)) }
 }
 
 /// Finds the table in memory that was initialised before, perhaps at another address. It needs no
@@ -215,12 +165,7 @@ pub unsafe extern "C" fn rescind_prepared_attach(
     table: *mut *mut rescind_prepared,
 ) -> rescind_status {
     // SAFETY: the header's contract.
-    run(|| unsafe {
-        let table = output(table)?;
-        Table::attach(Region::from_raw(memory.cast(), size_bytes)?)?;
-        table.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, table, Table::attach) }
 }
 
 /// Adds an entry. `stage` is RESCIND_PREPARED_LOGGED; or _RESERVED, to claim the GID before the
@@ -231,7 +176,7 @@ pub unsafe extern "C" fn rescind_prepared_attach(
 pub unsafe extern "C" fn rescind_prepared_add(
     table: *mut rescind_prepared,
     xid: u64,
-    gid: *const c_char,
+    gid: *const c_void,
     gid_bytes: usize,
     start: u64,
     end: u64,
@@ -253,7 +198,7 @@ pub unsafe extern "C" fn rescind_prepared_add(
 pub unsafe extern "C" fn rescind_prepared_replay(
     table: *mut rescind_prepared,
     xid: u64,
-    gid: *const c_char,
+    gid: *const c_void,
     gid_bytes: usize,
     start: u64,
     end: u64,
@@ -302,7 +247,7 @@ pub unsafe extern "C" fn rescind_prepared_find_xid(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_prepared_find_gid(
     table: *const rescind_prepared,
-    gid: *const c_char,
+    gid: *const c_void,
     gid_bytes: usize,
     entry: *mut rescind_prepared_entry,
 ) -> rescind_status {
@@ -336,143 +281,4 @@ pub unsafe extern "C" fn rescind_prepared_set_host_word(
 ) -> rescind_status {
     // SAFETY: the header's contract.
     run(|| unsafe { Table::from_handle(table)?.set_host_word(xid, host_word) })
-}
-
-/// Starts a checkpoint, and ends any earlier one that was not confirmed. Entries may be added and
-/// removed while it runs, but each whose state ends at or before `redo` must have its positions
-/// by now. To give a checkpoint up, forget it: the next one offers its entries again.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_checkpoint_begin(
-    table: *mut rescind_prepared,
-    redo: u64,
-    checkpoint: *mut rescind_prepared_checkpoint,
-) -> rescind_status {
-    // SAFETY: the header's contract; the two checkpoint types have one size and alignment.
-    run(|| unsafe {
-        let checkpoint = output(checkpoint.cast::<Checkpoint>())?;
-        let _ = checkpoint.write(Table::from_handle(table)?.checkpoint_begin(redo)?);
-        Ok(())
-    })
-}
-
-/// Copies out the next unspilled entries whose state ends at or before the redo point, in no set
-/// order; `*count == 0` means that there are no more. If killed: some are marked as offered.
-/// Errors: RESCIND_ERR_ARGUMENT if `capacity` is 0; RESCIND_ERR_STATE if the checkpoint has ended.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_checkpoint_next(
-    table: *mut rescind_prepared,
-    checkpoint: *mut rescind_prepared_checkpoint,
-    entries: *mut rescind_prepared_entry,
-    capacity: usize,
-    count: *mut usize,
-) -> rescind_status {
-    // SAFETY: the header's contract; any bytes are a `Checkpoint`.
-    run(|| unsafe {
-        let (mut table, checkpoint) = (Table::from_handle(table)?, in_out(checkpoint.cast())?);
-        let entries = output_array(entries.cast(), capacity)?;
-        if entries.is_empty() {
-            return Err(Error::argument("there is no room for an entry"));
-        }
-        let count = output(count)?.write(0);
-        for to in entries {
-            let Some(entry) = table.checkpoint_next(checkpoint)? else { break };
-            copy_out(entry, to);
-            *count += 1;
-        }
-        Ok(())
-    })
-}
-
-/// Marks as spilled the entries that the checkpoint yielded and that are still here, and ends it.
-/// Call it once their state is synced. `spilled`, unless null, receives how many were marked.
-/// If killed: some are marked, and the next checkpoint offers the others again.
-/// Errors: RESCIND_ERR_STATE if the checkpoint has ended.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_checkpoint_confirm(
-    table: *mut rescind_prepared,
-    checkpoint: *const rescind_prepared_checkpoint,
-    spilled: *mut usize,
-) -> rescind_status {
-    // SAFETY: the header's contract; any bytes are a `Checkpoint`, which owns nothing.
-    run(|| unsafe {
-        let checkpoint = core::ptr::read(input(checkpoint.cast::<Checkpoint>())?);
-        let to = optional_output(spilled)?;
-        let spilled = Table::from_handle(table)?.checkpoint_confirm(checkpoint)?;
-        if let Some(to) = to {
-            to.write(spilled);
-        }
-        Ok(())
-    })
-}
-
-/// Writes every xid in log order, for promotion: by start and then by xid, with reserved entries
-/// last. It takes O(n log n) time. `*count` receives the number of entries, also when the array is
-/// too small, so a `capacity` of 0 counts them in constant time. Errors: RESCIND_ERR_TOO_SMALL.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_list(
-    table: *const rescind_prepared,
-    xids: *mut u64,
-    capacity: usize,
-    count: *mut usize,
-) -> rescind_status {
-    // SAFETY: the header's contract.
-    run(|| unsafe {
-        let table = Table::from_handle(table)?;
-        output(count)?.write(table.count()?);
-        table.list(output_array(xids, capacity)?).map(drop)
-    })
-}
-
-/// Sums up the table, in one pass over the slots that have ever been used.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_summarize(
-    table: *const rescind_prepared,
-    summary: *mut rescind_prepared_summary,
-) -> rescind_status {
-    // SAFETY: the header's contract.
-    run(|| unsafe {
-        let found = Table::from_handle(table)?.summary()?;
-        output(summary)?.write(rescind_prepared_summary {
-            count: found.count as u64,
-            spilled: found.spilled as u64,
-            reserved: found.reserved as u64,
-            oldest_xid: found.oldest_xid.unwrap_or(u64::MAX),
-            oldest_position: found.oldest_position.unwrap_or(u64::MAX),
-        });
-        Ok(())
-    })
-}
-
-/// Writes a line for your log, such as "3 prepared transactions: 1 spilled, 2 in the log". Any
-/// thread may call this. Errors: RESCIND_ERR_TOO_SMALL below RESCIND_PREPARED_LINE_BYTES.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_format_summary(
-    summary: *const rescind_prepared_summary,
-    line: *mut c_char,
-    size_bytes: usize,
-) -> rescind_status {
-    // SAFETY: the header's contract.
-    run(|| unsafe {
-        let summary = input(summary)?;
-        let counts = Summary {
-            count: summary.count as usize,
-            spilled: summary.spilled as usize,
-            reserved: summary.reserved as usize,
-            ..Summary::default()
-        };
-        write_line(output_array(line.cast(), size_bytes)?, counts)
-    })
-}
-
-/// Writes a line about one entry, for a debug level: its full xid, its GID escaped to printable
-/// ASCII, and where its state is. Any thread may call this. Errors: RESCIND_ERR_TOO_SMALL below
-/// RESCIND_PREPARED_LINE_BYTES; RESCIND_ERR_GID_TOO_LONG.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_prepared_format_entry(
-    entry: *const rescind_prepared_entry,
-    line: *mut c_char,
-    size_bytes: usize,
-) -> rescind_status {
-    // SAFETY: the header's contract.
-    run(|| unsafe { write_line(output_array(line.cast(), size_bytes)?, entry_in(entry)?) })
 }

@@ -16,7 +16,9 @@ use super::arguments::{input_array, output};
 use super::handles::Handle;
 use super::last_error::run;
 use super::status::rescind_status;
-use super::store::{rescind_batch, rescind_store, rescind_transaction, take_batch};
+use super::store::rescind_store;
+use super::store_transaction::rescind_transaction;
+use super::store_undo::{rescind_batch, take_batch};
 use crate::store::{Result, Savepoint, Task};
 
 /// Work that the store is doing.

@@ -15,7 +15,9 @@ use core::mem::offset_of;
 
 use static_assertions::{assert_eq_size, const_assert_eq};
 
-use super::arguments::{in_out, input, input_array, optional_output, output, output_array, run};
+use super::arguments::{
+    in_out, input, input_array, optional_output, output, output_array, run, take_up,
+};
 use super::status::rescind_status;
 use crate::undo::{self, Log, NewRecord, Record, Walk};
 use crate::{Error, Region};
@@ -145,12 +147,7 @@ pub unsafe extern "C" fn rescind_undo_log_init(
     log: *mut *mut rescind_undo_log,
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
-    run(|| unsafe {
-        let log = output(log)?;
-        Log::init(Region::from_raw(memory.cast(), size_bytes)?)?;
-        log.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, log, Log::init) }
 }
 
 /// Takes up a log that was made earlier, or by another process.
@@ -162,12 +159,7 @@ pub unsafe extern "C" fn rescind_undo_log_attach(
     log: *mut *mut rescind_undo_log,
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
-    run(|| unsafe {
-        let log = output(log)?;
-        Log::attach(Region::from_raw(memory.cast(), size_bytes)?)?;
-        log.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, log, Log::attach) }
 }
 
 /// Appends a record to the chain of `xid`. `*head` is that chain's newest position, or 0 for a new

@@ -16,7 +16,7 @@ use core::ffi::c_void;
 
 use static_assertions::{assert_eq_size, const_assert_eq};
 
-use super::arguments::{input_array, output, output_array, run};
+use super::arguments::{input_array, output, output_array, run, take_up};
 use super::status::rescind_status;
 use crate::undo::{Abort, Batch, Savepoint, Tracker, Transaction};
 use crate::{Error, ErrorKind, Region};
@@ -40,7 +40,7 @@ pub struct rescind_tracker_batch {
 
 /// What a tracker holds.
 #[repr(C)]
-pub struct rescind_tracker_usage {
+pub struct rescind_tracker_summary {
     pub open_transactions: u64,
     /// Aborted and not yet drained.
     pub aborted_transactions: u64,
@@ -51,7 +51,7 @@ pub struct rescind_tracker_usage {
 }
 
 assert_eq_size!(rescind_tracker_batch, [u8; 16]);
-assert_eq_size!(rescind_tracker_usage, [u8; 32]);
+assert_eq_size!(rescind_tracker_summary, [u8; 32]);
 
 #[inline(always)]
 unsafe fn tracker_of<'a>(handle: *mut rescind_tracker) -> Result<Tracker<'a>, Error> {
@@ -104,12 +104,11 @@ pub unsafe extern "C" fn rescind_tracker_init(
     tracker: *mut *mut rescind_tracker,
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
-    run(|| unsafe {
-        let tracker = output(tracker)?;
-        Tracker::init(Region::from_raw(memory.cast(), size_bytes)?, transactions, keys, seed)?;
-        tracker.write(memory.cast());
-        Ok(())
-    })
+    unsafe {
+        take_up(memory, size_bytes, tracker, |region| {
+            Tracker::init(region, transactions, keys, seed)
+        })
+    }
 }
 
 /// Takes up a tracker that was made earlier, or by another process.
@@ -121,12 +120,7 @@ pub unsafe extern "C" fn rescind_tracker_attach(
     tracker: *mut *mut rescind_tracker,
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
-    run(|| unsafe {
-        let tracker = output(tracker)?;
-        Tracker::attach(Region::from_raw(memory.cast(), size_bytes)?)?;
-        tracker.write(memory.cast());
-        Ok(())
-    })
+    unsafe { take_up(memory, size_bytes, tracker, Tracker::attach) }
 }
 
 /// Begins a transaction, and reserves the room that its abort will need. `*transaction` names it
@@ -300,14 +294,14 @@ pub unsafe extern "C" fn rescind_tracker_confirm(
 
 /// Counts what the tracker holds, in time proportional to the transactions.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rescind_tracker_count(
+pub unsafe extern "C" fn rescind_tracker_summarize(
     tracker: *mut rescind_tracker,
-    usage: *mut rescind_tracker_usage,
+    summary: *mut rescind_tracker_summary,
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
-        let found = tracker_of(tracker)?.usage();
-        output(usage)?.write(rescind_tracker_usage {
+        let found = tracker_of(tracker)?.summarize();
+        output(summary)?.write(rescind_tracker_summary {
             open_transactions: found.open_transactions,
             aborted_transactions: found.aborted_transactions,
             pending_records: found.pending_records,

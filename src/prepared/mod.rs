@@ -20,7 +20,7 @@
 //! }
 //! table.checkpoint_confirm(checkpoint)?;
 //!
-//! assert_eq!(table.summary()?.to_string(), "2 prepared transactions: 1 spilled, 1 in the log");
+//! assert_eq!(table.summarize()?.to_string(), "2 prepared transactions: 1 spilled, 1 in the log");
 //! assert_eq!(table.remove(7)?.stage, Stage::Spilled);
 //! # Ok::<(), rescind::Error>(())
 //! ```

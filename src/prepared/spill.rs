@@ -99,7 +99,7 @@ impl<'b> Writer<'b> {
                 writer.append(entry, state)?;
             }
         }
-        if writer.header.count.get() != table.summary()?.spilled as u64 {
+        if writer.header.count.get() != table.summarize()?.spilled as u64 {
             let cause = "a spilled entry is missing from the previous spill file";
             return Err(Error::new(ErrorKind::NotFound, cause));
         }

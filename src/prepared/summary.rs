@@ -40,7 +40,7 @@ impl fmt::Display for Summary {
 
 impl Table<'_> {
     /// Sums up the table, in one pass over the slots that have ever been used.
-    pub fn summary(&self) -> Result<Summary, Error> {
+    pub fn summarize(&self) -> Result<Summary, Error> {
         let least = |so_far: Option<u64>, value| Some(so_far.map_or(value, |old| old.min(value)));
         let mut summary = Summary::default();
         for (_, slot, stage) in self.parts()?.occupied(1) {

@@ -146,6 +146,17 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+/// So that `?` works beside `std::fs`. A system call's failure keeps its `io::ErrorKind`.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let errno = error.errno().filter(|_| error.kind() == ErrorKind::Io);
+        Self::new(
+            errno.map_or(io::ErrorKind::Other, |errno| Self::from_raw_os_error(errno).kind()),
+            error,
+        )
+    }
+}
+
 /// Says what was being done, and to which of the store's own files.
 pub(crate) trait Doing<T> {
     fn doing(self, what: &'static str, file: &str) -> Result<T>;

@@ -1,5 +1,6 @@
 //! How a store is opened.
 
+use std::fmt;
 use std::sync::Arc;
 
 use static_assertions::assert_eq_size;
@@ -10,6 +11,7 @@ use super::linux::Linux;
 
 /// What an acknowledged commit survives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Durability {
     /// A power cut.
     #[default]
@@ -52,6 +54,16 @@ impl Default for Options {
             geometry: Geometry::STANDARD,
             disk: Arc::new(Linux),
         }
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Options").field("durability", &self.durability))
+            .field("access", &self.access)
+            .field("worker", &self.worker)
+            .field("accept_unvouched", &self.accept_unvouched)
+            .finish_non_exhaustive()
     }
 }
 

@@ -5,7 +5,6 @@
 //! 2. After a power cut the log goes on at positions beyond any that the cut may have taken, so
 //!    stale records and index entries can never be mistaken for new ones.
 
-use std::fmt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::vec::Vec;
 
@@ -38,23 +37,6 @@ pub struct Recovery {
     pub after_restart: bool,
     /// The key index was built again from the log.
     pub rebuilt_index: bool,
-}
-
-impl fmt::Display for Recovery {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counted =
-            |count: u64, noun| std::format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        write!(
-            f,
-            "replayed {}{}{}; {} with {}; {}",
-            counted(self.replayed_records, "record"),
-            if self.after_restart { " after a restart" } else { "" },
-            if self.rebuilt_index { " and rebuilt the index" } else { "" },
-            counted(self.aborted_transactions, "aborted transaction"),
-            counted(self.pending_records, "pending record"),
-            counted(self.prepared_transactions, "prepared transaction"),
-        )
-    }
 }
 
 impl Engine {

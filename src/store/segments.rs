@@ -149,7 +149,7 @@ impl Locked<'_> {
         if extent == MAX_EXTENTS {
             return Err(Error::new(
                 ErrorKind::Full,
-                "unfinished transactions hold 65,536 segments of log",
+                std::format!("unfinished transactions hold {MAX_EXTENTS} segments of log"),
             ));
         }
         self.allocate(extent)?;

@@ -18,4 +18,4 @@ pub use page::{apply_page, group_by_page};
 pub use record::{
     FIRST_HOST_KIND, KIND_PAGE_IMAGE, MAX_KEYS, MAX_PAYLOAD_BYTES, NewRecord, Record,
 };
-pub use tracker::{Abort, Batch, Savepoint, Tracker, TrackerUsage, Transaction};
+pub use tracker::{Abort, Batch, Savepoint, Summary, Tracker, Transaction};

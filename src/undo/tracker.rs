@@ -53,7 +53,7 @@ pub struct Batch {
 /// What a [`Tracker`] holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct TrackerUsage {
+pub struct Summary {
     /// Transactions that have begun, and neither committed nor aborted.
     pub open_transactions: u64,
     /// Aborted transactions that are not yet drained.
@@ -262,21 +262,21 @@ impl Tracker<'_> {
     }
 
     /// Counts what the tracker holds, in time proportional to the transactions.
-    pub fn usage(&mut self) -> TrackerUsage {
+    pub fn summarize(&mut self) -> Summary {
         let parts = self.parts();
-        let mut usage = TrackerUsage::default();
+        let mut summary = Summary::default();
         let slots =
             parts.slots.iter().zip(&*parts.index.chains).take(parts.state.slots_in_use as usize);
         for (slot, chain) in slots.filter(|(slot, _)| slot.state != 0) {
-            usage.open_transactions += u64::from(slot.state == OPEN);
-            usage.aborted_transactions += u64::from(slot.state == ABORTED);
-            usage.pending_records += if slot.state == ABORTED { chain.records } else { 0 };
+            summary.open_transactions += u64::from(slot.state == OPEN);
+            summary.aborted_transactions += u64::from(slot.state == ABORTED);
+            summary.pending_records += if slot.state == ABORTED { chain.records } else { 0 };
             if chain.records != 0 {
-                let oldest = usage.oldest_position.unwrap_or(u64::MAX);
-                usage.oldest_position = Some(oldest.min(slot.oldest_position));
+                let oldest = summary.oldest_position.unwrap_or(u64::MAX);
+                summary.oldest_position = Some(oldest.min(slot.oldest_position));
             }
         }
-        usage
+        summary
     }
 }
 

@@ -24,4 +24,4 @@ for exported in "$archive" "$shared"; do
     fail_if_any 'In the header, but not exported' "$(only_in_first "$declared" "$exported")"
 done
 fail_if_any 'Missing from the core archive' \
-    "$(only_in_first "$(echo "$declared" | grep -E '^rescind_(pool|undo|prepared|spill)_')" "$core")"
+    "$(only_in_first "$(echo "$declared" | grep -E '^rescind_(pool|undo|tracker|prepared|spill)_')" "$core")"

@@ -23,6 +23,7 @@ fn bad_layouts_and_arrays_are_refused() {
         Layout { stride: 0, ..good },
         Layout { stride: 16, ..good },
         Layout { stride: 62, ..good },
+        Layout { stride: (1 << 20) + 4, ..good },
         Layout { fork: Some(13), ..good },
         Layout { database: Some(64), ..good },
     ] {

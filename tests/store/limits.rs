@@ -1,13 +1,13 @@
 //! Each limit holds at its value, and refuses one more.
 
 use rescind::ErrorKind;
-use rescind::store::{MAX_PROCESSES, MAX_TRANSACTIONS, Scope};
+use rescind::store::{Geometry, MAX_PROCESSES, MAX_TRANSACTIONS, Scope};
 use rescind::undo::{FIRST_HOST_KIND, MAX_KEYS, MAX_PAYLOAD_BYTES, NewRecord};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::child::Child;
 use crate::costs::{log_pages, pull_all};
-use crate::place::{Place, can, kind, quiet};
+use crate::place::{Place, SMALL, can, kind, quiet};
 
 #[test]
 fn a_record() {
@@ -44,6 +44,21 @@ fn transactions_and_every_one_can_still_roll_back() {
     assert_eq!(kind(store.begin()), ErrorKind::Full);
     assert_eq!(pull_all(&store, Scope::Key(9)), 1);
     store.begin().unwrap().commit().unwrap();
+}
+
+#[test]
+fn segments_and_the_transaction_that_holds_them_can_still_roll_back() {
+    let (place, geometry) =
+        (Place::new(), Geometry { segment_bytes: 4096, checkpoint_bytes: 64 << 20, ..SMALL });
+    let store = rescind::open(&place.root, quiet().geometry(geometry)).unwrap();
+    let mut transaction = store.begin().unwrap();
+    let mut append = |key| transaction.append(NewRecord::page_image(&key, 0, &[7; 1900])).err();
+    let (count, refusal) = (0..).find_map(|key| Some((key, append(key)?))).unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::Full);
+    assert_eq!(store.counters().unwrap().log_bytes, 65_536 * 4096);
+    transaction.rollback(false).unwrap();
+    assert_eq!(pull_all(&store, Scope::Any), count);
+    log_pages(&store, [1]).commit().unwrap();
 }
 
 #[test]

@@ -266,6 +266,15 @@ fn a_bind_mounted_file_cannot_be_held_and_nothing_changes() {
 }
 
 #[test]
+fn an_error_keeps_its_kind_as_an_io_error() {
+    let place = Place::new();
+    let mut transaction = place.open().begin().unwrap();
+    let kinds = ["missing", "../outside"]
+        .map(|path| std::io::Error::from(transaction.unlink(path).unwrap_err()).kind());
+    assert_eq!(kinds, [std::io::ErrorKind::NotFound, std::io::ErrorKind::Other]);
+}
+
+#[test]
 fn on_an_overlay_files_roll_back_and_a_lower_directory_is_refused() {
     let (layers, mut place) = (
         Place::with(&["lower/", "upper/", "work/", "lower/dir/", "lower/a", "lower/b"]),

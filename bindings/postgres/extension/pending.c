@@ -6,7 +6,7 @@
 #include "utils/builtins.h"
 #include "utils/xid8.h"
 
-static const char *state_of(const rescind_unfinished *transaction, Fate fate) {
+static const char *phase_of(const rescind_unfinished *transaction, Fate fate) {
     switch (transaction->phase) {
     case RESCIND_PHASE_OPEN: return "open";
     case RESCIND_PHASE_PREPARED: return fate == FATE_IN_DOUBT ? "in doubt" : "prepared";
@@ -14,7 +14,7 @@ static const char *state_of(const rescind_unfinished *transaction, Fate fate) {
     }
 }
 
-SQL_FUNCTION(pending) {
+SQL_FUNCTION(unfinished) {
     ReturnSetInfo *result = (ReturnSetInfo *)fcinfo->resultinfo;
     const rescind_unfinished *transactions;
 
@@ -25,7 +25,7 @@ SQL_FUNCTION(pending) {
         FullTransactionId xid = published_owner(each->xid);
         Fate fate = fate_of(each, &xid);
         Datum values[] = {Int64GetDatum(each->xid), FullTransactionIdGetDatum(xid),
-                          CStringGetTextDatum(state_of(each, fate)), Int64GetDatum(each->records)};
+                          CStringGetTextDatum(phase_of(each, fate)), Int64GetDatum(each->records)};
         bool nulls[] = {false, !FullTransactionIdIsValid(xid), false, false};
 
         tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);

@@ -170,7 +170,7 @@ SQL_FUNCTION(stat) {
     PG_RETURN_DATUM(HeapTupleGetDatum(heap_form_tuple(BlessTupleDesc(columns), values, nulls)));
 }
 
-SQL_FUNCTION(list) {
+SQL_FUNCTION(listdir) {
     ReturnSetInfo *result = (ReturnSetInfo *)fcinfo->resultinfo;
     char *path = path_argument(fcinfo, 0);
     int found = find_existing(path);

@@ -39,16 +39,16 @@ CREATE FUNCTION rescind.stat(
         path text, OUT type text, OUT size_bytes bigint, OUT mode text, OUT uid bigint,
         OUT gid bigint, OUT links bigint, OUT modified timestamptz, OUT target text)
     RETURNS record AS 'MODULE_PATHNAME', 'rescind_files_stat' LANGUAGE C PARALLEL UNSAFE;
-CREATE FUNCTION rescind.list(path text DEFAULT '.')
-    RETURNS SETOF text AS 'MODULE_PATHNAME', 'rescind_files_list' LANGUAGE C PARALLEL UNSAFE;
+CREATE FUNCTION rescind.listdir(path text DEFAULT '.')
+    RETURNS SETOF text AS 'MODULE_PATHNAME', 'rescind_files_listdir' LANGUAGE C PARALLEL UNSAFE;
 CREATE FUNCTION rescind.getxattr(path text, name text)
     RETURNS bytea AS 'MODULE_PATHNAME', 'rescind_files_getxattr' LANGUAGE C PARALLEL UNSAFE;
 
 -- Pending undo.
-CREATE FUNCTION rescind.pending(
-        OUT store_xid bigint, OUT xid xid8, OUT state text, OUT records bigint)
-    RETURNS SETOF record AS 'MODULE_PATHNAME', 'rescind_files_pending' LANGUAGE C PARALLEL UNSAFE;
-CREATE VIEW rescind.pending AS SELECT * FROM rescind.pending();
+CREATE FUNCTION rescind.unfinished(
+        OUT store_xid bigint, OUT xid xid8, OUT phase text, OUT records bigint)
+    RETURNS SETOF record AS 'MODULE_PATHNAME', 'rescind_files_unfinished' LANGUAGE C PARALLEL UNSAFE;
+CREATE VIEW rescind.unfinished AS SELECT * FROM rescind.unfinished();
 CREATE FUNCTION rescind.drain()
     RETURNS void AS 'MODULE_PATHNAME', 'rescind_files_drain' LANGUAGE C PARALLEL UNSAFE;
 CREATE FUNCTION rescind.resolve(xid xid8, commit boolean)
@@ -57,4 +57,4 @@ CREATE FUNCTION rescind.abandon(path text)
     RETURNS void AS 'MODULE_PATHNAME', 'rescind_files_abandon' LANGUAGE C PARALLEL UNSAFE;
 
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA rescind FROM PUBLIC;
-REVOKE ALL ON rescind.pending FROM PUBLIC;
+REVOKE ALL ON rescind.unfinished FROM PUBLIC;

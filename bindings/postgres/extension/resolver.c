@@ -18,7 +18,7 @@ static ProcessUtility_hook_type next_utility_hook;
 
 void name_prepared(rescind_unfinished *transaction, FullTransactionId xid) {
     transaction->gid_bytes =
-        snprintf((char *)transaction->gid, sizeof transaction->gid, "postgres:%u:" UINT64_FORMAT,
+        snprintf(transaction->gid, sizeof transaction->gid, "postgres:%u:" UINT64_FORMAT,
                  GetWALInsertionTimeLine(), U64FromFullTransactionId(xid));
 }
 
@@ -42,13 +42,11 @@ static Fate recorded_fate(FullTransactionId full) {
 
 /* FATE_FOREIGN unless this extension prepared the transaction. */
 Fate fate_of(const rescind_unfinished *transaction, FullTransactionId *xid) {
-    char gid[sizeof transaction->gid + 1] = "";
     unsigned long long number;
     TimeLineID timeline;
 
-    memcpy(gid, transaction->gid, transaction->gid_bytes);
     if (transaction->phase != RESCIND_PHASE_PREPARED ||
-        sscanf(gid, "postgres:%u:%llu", &timeline, &number) != 2)
+        sscanf(transaction->gid, "postgres:%u:%llu", &timeline, &number) != 2)
         return FATE_FOREIGN;
     *xid = FullTransactionIdFromU64(number);
     return timeline == GetWALInsertionTimeLine() ? recorded_fate(*xid) : FATE_IN_DOUBT;

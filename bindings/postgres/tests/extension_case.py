@@ -108,6 +108,6 @@ class ExtensionCase(unittest.TestCase):
     def assert_agree(self, *names):
         """The table, the extension's listing and then the disk hold exactly these names."""
         self.assertEqual(set(self.sql("SELECT name FROM t").split()), set(names))
-        self.assertEqual(set(self.sql("SELECT rescind.list()").split()), set(names))
+        self.assertEqual(set(self.sql("SELECT rescind.listdir()").split()), set(names))
         self.assertEqual(self.names_on_disk(), set(names))
-        self.wait_for_sql("SELECT count(*) FROM rescind.pending", "0")
+        self.wait_for_sql("SELECT count(*) FROM rescind.unfinished", "0")

@@ -60,7 +60,7 @@ class CrashesTest(ExtensionCase):
         self.hold_worker()
         self.crash_in(killed_at("after pre-commit", "SELECT rescind.create('lost');"))
         self.sql("INSERT INTO t VALUES ('x'); DELETE FROM t;" * 3)
-        self.assertEqual(self.sql("SELECT pg_xact_status(xid) FROM rescind.pending"), "aborted")
+        self.assertEqual(self.sql("SELECT pg_xact_status(xid) FROM rescind.unfinished"), "aborted")
         self.assert_agree()
 
     def test_a_terminated_or_killed_backend(self):
@@ -83,7 +83,7 @@ class CrashesTest(ExtensionCase):
         self.hold_worker()
         self.session().sql(work)
         self.restart()
-        self.assertEqual(self.sql("SELECT state, records FROM rescind.pending"), "aborted|300")
+        self.assertEqual(self.sql("SELECT phase, records FROM rescind.unfinished"), "aborted|300")
         self.sql(add("7"))
         self.assertEqual(len(self.names_on_disk()), 300)
         self.server.stop()
@@ -100,7 +100,7 @@ class CrashesTest(ExtensionCase):
         self.restart()
         self.assertEqual(self.sql("SELECT rescind.read('1') = repeat('o', 2000)::bytea"), "t")
         self.restart()
-        self.wait_for_sql("TABLE rescind.pending", "")
+        self.wait_for_sql("TABLE rescind.unfinished", "")
         self.assertEqual(tree(self.root), before)
 
     def test_a_store_that_fails_after_the_commit_only_warns(self):
@@ -119,10 +119,10 @@ class CrashesTest(ExtensionCase):
         self.server.run("vacuumdb", "--all", "--freeze")
         self.restart("fast")
         self.sql("SELECT rescind.drain()")
-        self.assertEqual(self.sql("SELECT state FROM rescind.pending"), "in doubt\nin doubt")
+        self.assertEqual(self.sql("SELECT phase FROM rescind.unfinished"), "in doubt\nin doubt")
         self.refused("SELECT rescind.unlink('a')", "in doubt")
         self.refused("SELECT rescind.resolve('3', true)", "not in doubt")
-        kept, lost = self.sql("SELECT xid FROM rescind.pending ORDER BY xid").split()
+        kept, lost = self.sql("SELECT xid FROM rescind.unfinished ORDER BY xid").split()
         self.sql(f"SELECT rescind.resolve('{kept}', true), rescind.resolve('{lost}', false)")
         self.assert_agree("a")
 
@@ -132,10 +132,10 @@ class CrashesTest(ExtensionCase):
         self.sql(f"{add('a')} BEGIN; {add('b')} {PREPARE}")
         standby.catch_up_with(self.server)
         self.assertEqual(standby.sql("TABLE t"), "a")
-        for query in ("rescind.create('c')", "rescind.read('a')", "* FROM rescind.pending"):
+        for query in ("rescind.create('c')", "rescind.read('a')", "* FROM rescind.unfinished"):
             self.refused(f"SELECT {query}", "during recovery", standby)
         standby.promote()
-        self.refused("SELECT rescind.list()", "another data directory", standby)
+        self.refused("SELECT rescind.listdir()", "another data directory", standby)
         self.assertIn("another data directory", standby.sql("ROLLBACK PREPARED 'p'"))
         self.sql("COMMIT PREPARED 'p'")
         self.assert_agree("a", "b")
@@ -148,8 +148,8 @@ class CrashesTest(ExtensionCase):
         (self.root / ".rescind/postgres").unlink()
         standby.promote()
         standby.sql("ROLLBACK PREPARED 'p'")
-        self.assertEqual(standby.sql("SELECT state FROM rescind.pending"), "in doubt")
-        standby.sql("SELECT rescind.resolve(xid, false) FROM rescind.pending")
+        self.assertEqual(standby.sql("SELECT phase FROM rescind.unfinished"), "in doubt")
+        standby.sql("SELECT rescind.resolve(xid, false) FROM rescind.unfinished")
         self.assertEqual(self.names_on_disk(), set())
 
     def test_no_threads_few_descriptors_and_nothing_in_the_postmaster(self):

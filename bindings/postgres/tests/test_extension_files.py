@@ -48,7 +48,7 @@ class FilesTest(ExtensionCase):
             self.assertEqual(self.sql(script).strip("|\n"), "")
             self.assertEqual(tree(self.root), before, script)
         self.refused(f"BEGIN; {EVERY_CHANGE} SELECT 1 / 0", "division by zero")
-        self.eventually(lambda: self.sql("TABLE rescind.pending") == "")
+        self.eventually(lambda: self.sql("TABLE rescind.unfinished") == "")
         self.assertEqual(tree(self.root), before)
         self.sql(EVERY_CHANGE)
         self.assertEqual(tree(self.root), AFTER)
@@ -68,8 +68,8 @@ class FilesTest(ExtensionCase):
             ("type, target FROM rescind.stat('soft')", "symlink|d/new"),
             ("type, now() - modified < '1 hour' FROM rescind.stat('d')", "directory|t"),
             ("rescind.stat('gone') IS NULL, rescind.stat('cut/x') IS NULL", "t|t"),
-            ("rescind.list('d') ORDER BY 1", "moved\nnew"),
-            ("count(*) FROM rescind.list('d/..') name WHERE name LIKE '.%'", "0"),
+            ("rescind.listdir('d') ORDER BY 1", "moved\nnew"),
+            ("count(*) FROM rescind.listdir('d/..') name WHERE name LIKE '.%'", "0"),
             ("rescind.getxattr('marked', 'user.new')", r"\x32"),
             ("rescind.getxattr('marked', 'user.old') IS NULL", "t"),
         ]:
@@ -116,7 +116,7 @@ class FilesTest(ExtensionCase):
         self.assertEqual(self.names_on_disk(), set())
         self.sql(f"SET rescind_files.inline_undo_records = 19; {work}")
         self.assertEqual(len(self.names_on_disk()), 20)
-        self.assertEqual(self.sql("SELECT state, records FROM rescind.pending"), "aborted|20")
+        self.assertEqual(self.sql("SELECT phase, records FROM rescind.unfinished"), "aborted|20")
         self.assertEqual(self.sql("SELECT rescind.stat('1') IS NULL"), "t")
         self.refused("SELECT rescind.read('2')", "No such file")
         self.refused("SELECT rescind.getxattr('3', 'user.a')", "No such file")
@@ -130,10 +130,10 @@ class FilesTest(ExtensionCase):
     def test_commit_prepared_resolves_before_it_returns(self):
         self.hold_worker()
         xid = self.sql(f"BEGIN; {add('a')} SELECT pg_current_xact_id(); PREPARE TRANSACTION 'p'")
-        self.assertEqual(self.sql("SELECT xid, state FROM rescind.pending"), f"{xid}|prepared")
+        self.assertEqual(self.sql("SELECT xid, phase FROM rescind.unfinished"), f"{xid}|prepared")
         self.refused(f"BEGIN; {add('b')} PREPARE TRANSACTION 'p'", "already in use")
         self.assertEqual(self.names_on_disk(), {"a"})
-        self.assertEqual(self.sql("COMMIT PREPARED 'p'; TABLE rescind.pending"), "")
+        self.assertEqual(self.sql("COMMIT PREPARED 'p'; TABLE rescind.unfinished"), "")
         self.assert_agree("a")
 
     def test_a_serialization_failure_after_the_store_prepared(self):
@@ -176,7 +176,7 @@ class FilesTest(ExtensionCase):
         first, second = self.session(), self.session()
         first.send(f"BEGIN; {add('a')} SET LOCAL interrupter.pause_at = 'before commit'; COMMIT")
         self.wait_for_sql("TABLE t", "a")
-        self.assertEqual(self.sql("SELECT state FROM rescind.pending"), "prepared")
+        self.assertEqual(self.sql("SELECT phase FROM rescind.unfinished"), "prepared")
         second.send("SELECT rescind.rename('a', 'b'); UPDATE t SET name = 'b'")
         self.wait_for_a_lock_wait()
         # A read resolves the transaction first, and its owner must take that calmly.
@@ -229,14 +229,14 @@ class FilesTest(ExtensionCase):
             session.sql("BEGIN")
             self.spoil_undo(session)
             self.assertIn("WARNING", session.sql("ROLLBACK"))
-            self.wait_for_sql("SELECT state FROM rescind.pending", "stuck")
+            self.wait_for_sql("SELECT phase FROM rescind.unfinished", "stuck")
             self.refused("SELECT rescind.read('a')", "rescind.abandon")
             self.refused("SELECT rescind.drain()", "rescind.abandon")
             if contents == "old":
                 (self.root / "a").unlink()
             self.sql(f"SELECT {cure}")
             self.assertEqual(self.sql("SELECT encode(rescind.read('a'), 'escape')"), contents)
-            self.wait_for_sql("TABLE rescind.pending", "")
+            self.wait_for_sql("TABLE rescind.unfinished", "")
 
     def test_a_failed_savepoint_rollback_warns_and_forbids_the_commit(self):
         session = self.session()

@@ -65,7 +65,7 @@ class RefusalsTest(ExtensionCase):
                 FROM pg_proc WHERE pronamespace = 'rescind'::regnamespace"""),
             "f|u",
         )
-        self.refused("SET ROLE guest; TABLE rescind.pending", "permission denied")
+        self.refused("SET ROLE guest; TABLE rescind.unfinished", "permission denied")
         self.sql("GRANT ALL ON t TO guest; GRANT ALL ON FUNCTION rescind.create TO guest;")
         self.sql(f"SET ROLE guest; {add('a')}")
         self.assert_agree("a")

@@ -321,7 +321,7 @@ class PreparedTable(_native.Uncopyable):
         _check_file(status, error_offset)
         return redo.value
 
-    def summary(self) -> Summary:
+    def summarize(self) -> Summary:
         """The counts, and the oldest xid and log position that are still needed."""
         found = _Summary()
         check(self._call(_summarize, found))

@@ -9,7 +9,8 @@ import os
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Literal
 
 from rescind._handle import Handle, Path, c_string, check
 from rescind._native import Status, Uncopyable, function, gid_bytes, gid_text
@@ -19,13 +20,14 @@ from rescind.transaction import Transaction
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["Counters", "Durability", "Recovery", "Store", "open"]
+__all__ = ["Counters", "Durability", "Phase", "Recovery", "Store", "Unfinished", "open"]
 
 Durability = Literal["power", "process"]
+Phase = Literal["open", "prepared", "aborted"]
 
 _DURABILITIES = ("power", "process")
 _ACCEPT_UNVOUCHED = 8
-_PHASE_PREPARED = 2
+_PHASES: dict[int, Phase] = {1: "open", 2: "prepared", 3: "aborted"}
 
 
 class _Options(ctypes.Structure):
@@ -37,9 +39,9 @@ class _Unfinished(ctypes.Structure):
         ("xid", c_uint64),
         ("records", c_uint64),
         ("phase", c_uint32),
+        ("gid_bytes", c_uint32),
+        ("gid", c_uint8 * 208),
         ("is_stuck", c_bool),
-        ("gid_bytes", c_uint8),
-        ("gid", c_uint8 * 200),
     )
 
 
@@ -57,18 +59,20 @@ _commit_prepared = function("store_commit_prepared", c_void_p, c_char_p, c_size_
 _rollback_prepared = function("store_rollback_prepared", c_void_p, c_char_p, c_size_t, c_bool)
 
 
-class Recovery(NamedTuple):
+@dataclass(frozen=True)
+class Recovery:
     """What an open found. All zeros if the store was new, or already open elsewhere."""
 
     replayed_records: int
     aborted_transactions: int
     pending_records: int
     prepared_transactions: int
-    after_restart: int
-    rebuilt_index: int
+    after_restart: bool
+    rebuilt_index: bool
 
 
-class Counters(NamedTuple):
+@dataclass(frozen=True)
+class Counters:
     """Counts for all of a store's processes, since the first of them opened it."""
 
     pending_records: int
@@ -78,6 +82,26 @@ class Counters(NamedTuple):
     appended_bytes: int
     log_bytes: int
     syncs: int
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """A transaction that has not committed, or is not yet undone.
+
+    `records` is how many undoing it would apply. It is stuck if an inverse has failed.
+    """
+
+    xid: int
+    phase: Phase
+    records: int
+    gid: str | None
+    is_stuck: bool
+
+
+def _from_c(raw: _Unfinished) -> Unfinished:
+    phase = _PHASES[raw.phase]
+    gid = gid_text(bytes(raw.gid)[: raw.gid_bytes]) if phase == "prepared" else None
+    return Unfinished(raw.xid, phase, raw.records, gid, raw.is_stuck)
 
 
 class Store(Uncopyable):
@@ -133,14 +157,17 @@ class Store(Uncopyable):
         """
         check(self._handle.call(_abandon, c_string(path)))
 
-    def prepared(self) -> list[str]:
-        """The GIDs of the prepared transactions, oldest first."""
+    def unfinished(self) -> list[Unfinished]:
+        """The unfinished transactions of all processes, oldest first."""
         count, found = c_size_t(1), (_Unfinished * 0)()
         while count.value > len(found):
             found = (_Unfinished * (count.value + 16))()
             check(self._handle.call(_unfinished, found, len(found), count))
-        prepared = (each for each in found[: count.value] if each.phase == _PHASE_PREPARED)
-        return [gid_text(bytes(each.gid)[: each.gid_bytes]) for each in prepared]
+        return [_from_c(each) for each in found[: count.value]]
+
+    def prepared(self) -> list[str]:
+        """The GIDs of the prepared transactions, oldest first."""
+        return [each.gid for each in self.unfinished() if each.gid is not None]
 
     def commit_prepared(self, gid: str) -> None:
         name = gid_bytes(gid)
@@ -151,10 +178,11 @@ class Store(Uncopyable):
         check(self._handle.call(_rollback_prepared, name, len(name), bool(wait)))
 
     def recovery(self) -> Recovery:
-        return Recovery(*self._numbers(_recovery, len(Recovery._fields)))
+        replayed, aborted, pending, prepared, *flags = self._numbers(_recovery, len(fields(Recovery)))
+        return Recovery(replayed, aborted, pending, prepared, *map(bool, flags))
 
     def counters(self) -> Counters:
-        return Counters(*self._numbers(_counters, len(Counters._fields)))
+        return Counters(*self._numbers(_counters, len(fields(Counters))))
 
     def _numbers(self, call: Callable[..., int], count: int) -> list[int]:
         words = (c_uint64 * (count + 1))(8 * (count + 1))

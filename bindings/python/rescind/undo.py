@@ -3,7 +3,7 @@
 >>> log, pages = Log(4096), {1: bytearray(b"balance: 100")}
 >>> head = log.append_page_image(7, 0, page=1, offset=9, image=pages[1][9:])
 >>> pages[1][9:] = b"999"
->>> log.roll_back(7, head, pages.__getitem__)
+>>> log.rollback(7, head, pages.__getitem__)
 0
 >>> pages[1].decode()
 'balance: 100'
@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_bool, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from rescind._native import (
     Error,
@@ -35,7 +35,7 @@ from rescind._native import (
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
 
-__all__ = ["FIRST_HOST_KIND", "KIND_PAGE_IMAGE", "Batch", "Log", "Record", "Tracker", "Usage"]
+__all__ = ["FIRST_HOST_KIND", "KIND_PAGE_IMAGE", "Batch", "Log", "Record", "Summary", "Tracker"]
 
 KIND_PAGE_IMAGE = 1
 FIRST_HOST_KIND = 256
@@ -95,7 +95,7 @@ _settle = function("tracker_settle", c_void_p, c_uint64, *_PULL)
 _unwind = function("tracker_unwind", c_void_p, c_uint64, c_uint64, *_PULL)
 _drain = function("tracker_drain", c_void_p, *_PULL)
 _confirm = function("tracker_confirm", c_void_p, c_uint64, c_size_t)
-_count = function("tracker_count", c_void_p, _U64)
+_summarize = function("tracker_summarize", c_void_p, _U64)
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class Log(_Structure):
                 return
             yield from records
 
-    def roll_back(
+    def rollback(
         self,
         xid: int,
         head: int,
@@ -258,14 +258,16 @@ class Log(_Structure):
         return int(walk[1])
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     """Records to apply in order, and then to confirm. There may be none."""
 
     transaction: int
     positions: list[int]
 
 
-class Usage(NamedTuple):
+@dataclass(frozen=True)
+class Summary:
     """What a tracker holds. The log before `oldest_position` is free."""
 
     open_transactions: int
@@ -351,8 +353,8 @@ class Tracker(_Structure):
         """Closes the transaction's batch. Records after the first `applied` stay pending."""
         self._call(_confirm, u64(transaction, "transaction"), u64(applied, "applied"))
 
-    def usage(self) -> Usage:
+    def summarize(self) -> Summary:
         """Counts what the tracker holds."""
         words = (c_uint64 * 4)()
-        self._call(_count, words)
-        return Usage(words[0], words[1], words[2], None if words[3] == 2**64 - 1 else words[3])
+        self._call(_summarize, words)
+        return Summary(words[0], words[1], words[2], None if words[3] == 2**64 - 1 else words[3])

@@ -1,4 +1,4 @@
-"""Runs every Python example of the README and the manual."""
+"""Runs every Python example of the README and the manual, and checks what they say of the code."""
 
 import os
 import re
@@ -9,14 +9,34 @@ import unittest
 from pathlib import Path
 
 PROJECT = Path(__file__).parents[3]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+
+
+class Facts(unittest.TestCase):
+    def test_the_limits_are_the_headers(self):
+        header = (PROJECT / "include/rescind.h").read_text()
+        rows = re.findall(r"\| ([\d,]+) \| `(\w+)`", (PROJECT / "docs/limits.md").read_text())
+        self.assertEqual(
+            {name: value.replace(",", "") for value, name in rows},
+            dict(re.findall(r"#define (RESCIND_\w*MAX_\w+) (\d+)", header)),
+        )
+
+    def test_every_link_leads_somewhere(self):
+        for page in PAGES:
+            for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+                with self.subTest(page=page.name, path=path, anchor=anchor):
+                    target = page.parent / path if path else page
+                    self.assertTrue(target.exists())
+                    if anchor:
+                        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                        self.assertIn(anchor, [each.lower().replace(" ", "-") for each in headings])
 
 
 class Examples(unittest.TestCase):
     def test_each_runs(self):
-        pages = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
         blocks = [
             (page.name, block)
-            for page in pages
+            for page in PAGES
             for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         ]
         self.assertGreaterEqual(len(blocks), 7)

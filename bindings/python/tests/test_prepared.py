@@ -87,12 +87,12 @@ class PreparedTableTest(unittest.TestCase):
         self.assertFalse(self.table.find(7).spilled)
 
     def test_summary(self):
-        summary = self.table.summary()
+        summary = self.table.summarize()
         self.assertEqual((summary.oldest_xid, summary.oldest_position), (7, 10))
         self.assertEqual(str(summary), "1 prepared transaction: 0 spilled, 1 in the log")
         detail = 'prepared transaction 7 ("a"): in the log from 10 to 20'
         self.assertEqual(str(self.table.remove(7)), detail)
-        summary = self.table.summary()
+        summary = self.table.summarize()
         self.assertEqual((summary.oldest_xid, summary.oldest_position), (None, None))
 
     def test_spill_files(self):

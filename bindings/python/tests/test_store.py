@@ -11,6 +11,7 @@ from trees import RootTest, picture
 
 import rescind
 import rescind.aio
+from rescind.store import Recovery, Unfinished
 
 
 class StoreTest(RootTest):
@@ -73,6 +74,17 @@ class Operations(StoreTest):
         self.assertEqual(self.store.listdir(), ["data", "etc"])
         self.assert_unchanged()
         self.assertEqual(self.store.counters().pending_records, 0)
+
+    def test_unfinished_transactions_are_listed(self):
+        with self.store.begin() as working, self.store.begin() as waiting:
+            working.chmod("data", 0o600)
+            waiting.prepare("")
+            expected = [
+                Unfinished(working.xid, "open", 1, None, False),
+                Unfinished(waiting.xid, "prepared", 0, "", False),
+            ]
+            self.assertEqual((self.store.unfinished(), self.store.prepared()), (expected, [""]))
+        self.assertEqual(self.store.recovery(), Recovery(0, 0, 0, 0, False, False))
 
     def test_savepoints(self):
         with self.store.begin() as txn, self.store.begin() as other:

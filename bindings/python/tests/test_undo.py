@@ -3,7 +3,7 @@ import random
 import unittest
 
 import rescind
-from rescind.undo import Log, Tracker, Usage
+from rescind.undo import Log, Tracker, Summary
 
 
 class Chains(unittest.TestCase):
@@ -23,14 +23,14 @@ class Chains(unittest.TestCase):
         change(1000)
         for target, expected in ((savepoint, then), (0, [bytes(64)] * 8)):
             for xid in (0, 1):
-                heads[xid] = log.roll_back(xid, heads[xid], pages.__getitem__, savepoint=target)
+                heads[xid] = log.rollback(xid, heads[xid], pages.__getitem__, savepoint=target)
             self.assertEqual(pages, expected)
 
     def test_other_kinds_go_to_the_caller_newest_first(self):
         log, head, undone = Log(1 << 16), 0, []
         for number in range(300):
             head = log.append(7, head, 300, [number, 999], b"%d" % number)
-        log.roll_back(7, head, None, undo=undone.append)
+        log.rollback(7, head, None, undo=undone.append)
         self.assertEqual(undone, list(log.walk(7, head)))
         self.assertEqual([int(record.payload) for record in undone], list(range(299, -1, -1)))
         self.assertEqual((log.read(head).kind, log.read(head).keys), (300, (299, 999)))
@@ -43,13 +43,13 @@ class Chains(unittest.TestCase):
             (ValueError, lambda: log.append(7, head, 1, [1], b"")),
             (ValueError, lambda: log.append(7, head, 256, range(9), b"")),
             (ValueError, lambda: log.append(7, head, 256, [], b"")),
-            (ValueError, lambda: log.roll_back(7, head, lambda _: bytearray(64))),
-            (TypeError, lambda: log.roll_back(7, head, lambda _: bytes(99))),
+            (ValueError, lambda: log.rollback(7, head, lambda _: bytearray(64))),
+            (TypeError, lambda: log.rollback(7, head, lambda _: bytes(99))),
             (TypeError, lambda: log.append(7, head, 256, [1], "text")),
             (TypeError, lambda: copy.copy(log)),
             (rescind.Error, lambda: log.append(7, head, 256, [1], bytes(999))),
             (rescind.Error, lambda: log.read(head + 8)),
-            (rescind.Error, lambda: log.roll_back(7, head, lambda _: log.discard(log.end))),
+            (rescind.Error, lambda: log.rollback(7, head, lambda _: log.discard(log.end))),
         ):
             self.assertRaises(error, call)
         with self.assertRaisesRegex(rescind.Error, f"offset {head}"):
@@ -65,7 +65,7 @@ class Abort(unittest.TestCase):
         self.assertFalse(tracker.track(a, 2000, [5], value=1))
         self.assertRaises(rescind.Conflict, tracker.track, b, 2000, [5])
         self.assertTrue(tracker.abort(a, threshold_records=99))
-        self.assertEqual((tracker.owner(5), tracker.usage()), (10, Usage(1, 1, 100, 1000)))
+        self.assertEqual((tracker.owner(5), tracker.summarize()), (10, Summary(1, 1, 100, 1000)))
 
         self.assertEqual(tracker.settle(5), (a, [1005]))
         tracker.confirm(a, 1)
@@ -81,7 +81,7 @@ class Abort(unittest.TestCase):
             drained += batch.positions
             tracker.confirm(batch.transaction, len(batch.positions))
         self.assertEqual(drained, [at for at in range(1099, 999, -1) if at != 1005])
-        self.assertEqual(tracker.usage(), Usage(0, 0, 0, None))
+        self.assertEqual(tracker.summarize(), Summary(0, 0, 0, None))
         self.assertRaises(rescind.Error, tracker.commit, a)
         self.assertRaises(ValueError, tracker.drain, 0)
         self.assertRaises(ValueError, Tracker, 0, 1)

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use rescind::ErrorKind;
-use rescind::store::{Access, Result, Store};
+use rescind::store::{Access, Recovery, Result, Store};
 use serde_json::json;
 
 use crate::arguments::Root;
@@ -31,6 +31,18 @@ fn drain(store: &Store) -> Result<()> {
     }
 }
 
+fn describe(found: &Recovery) -> String {
+    format!(
+        "replayed {}{}{}; {} with {}; {}",
+        counted(found.replayed_records, "record"),
+        if found.after_restart { " after a restart" } else { "" },
+        if found.rebuilt_index { " and rebuilt the index" } else { "" },
+        counted(found.aborted_transactions, "aborted transaction"),
+        counted(found.pending_records, "pending record"),
+        counted(found.prepared_transactions, "prepared transaction"),
+    )
+}
+
 pub fn recover(out: &mut Output, root: &Root, accept_unvouched: bool, wait: bool) -> Outcome {
     let store = root.open(Access::Existing, accept_unvouched)?;
     let (found, before) = (store.recovery(), store.counters()?);
@@ -54,7 +66,10 @@ pub fn recover(out: &mut Output, root: &Root, accept_unvouched: bool, wait: bool
         "applied_records": applied,
         "pending_records": left,
     });
-    out.print(format_args!("{found}\nundid {}{rest}", counted(applied, "record")), &json)
+    out.print(
+        format_args!("{}\nundid {}{rest}", describe(&found), counted(applied, "record")),
+        &json,
+    )
 }
 
 pub fn commit(out: &mut Output, root: &Root, gid: &[u8]) -> Outcome {
