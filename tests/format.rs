@@ -2,6 +2,7 @@
 //! never rewritten: `cargo test --test format -- --ignored` adds those of a new version.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -25,7 +26,7 @@ fn tar(directory: &Path, options: &str, archive: &Path, rest: &[&str]) {
 
 fn unpack(version: &str, name: &str) -> TempDir {
     let root = tempfile::tempdir().unwrap();
-    tar(root.path(), "-xzf", &sample(version, name), &["--no-same-owner"]);
+    tar(root.path(), "-xzf", &sample(version, name), &["--no-same-owner", "--same-permissions"]);
     root
 }
 
@@ -43,16 +44,26 @@ fn undo(store: &Store, scope: Scope) -> String {
     payloads.join(", ")
 }
 
-fn check_store(root: &TempDir) {
+/// Each file and directory but the store's, with a file's mode and contents.
+fn listing(root: &TempDir) -> String {
+    let describe = |name: &str| {
+        let stat = fs::metadata(root.path().join(name)).ok()?;
+        let contents = fs::read_to_string(root.path().join(name));
+        let file = contents.map(|contents| format!(" {:o} {contents}", stat.mode() & 0o777));
+        Some(format!("{name}{}", file.unwrap_or_default()))
+    };
+    let names = ["d/a", "d/b", "d/e", "gone", "half", "made", "renamed", "settled", "swapped"];
+    Vec::from_iter(names.into_iter().filter_map(describe)).join(", ")
+}
+
+fn check_store(root: &TempDir, commit_files: bool) {
     let store = open(root, Access::Existing);
     assert!(store.verify().unwrap() > 0);
     let unfinished = store.unfinished().unwrap();
     let found: Vec<_> = unfinished.iter().map(|each| (each.phase, each.records)).collect();
-    assert_eq!(
-        found,
-        [(Phase::Aborted, 3), (Phase::Prepared, 1), (Phase::Prepared, 10), (Phase::Aborted, 1)]
-    );
-    assert_eq!(store.prepared().unwrap(), [&b"pages"[..], b"files \xFF"]);
+    let (aborted, prepared) = (Phase::Aborted, Phase::Prepared);
+    assert_eq!(found, [(aborted, 5), (prepared, 1), (prepared, 9), (prepared, 1), (aborted, 2)]);
+    assert_eq!(store.prepared().unwrap(), [&b"pages"[..], b"files \xFF", b"owner"]);
 
     let mut chain = Vec::new();
     let mut note = |what, path: &[u8]| chain.push(format!("{what} {}", path.escape_ascii()));
@@ -61,7 +72,7 @@ fn check_store(root: &TempDir) {
         true
     };
     store.dump(unfinished[2].xid, visit).unwrap();
-    let expected = "remove gone, rename d/b, replace d/a, attribute d/a, owner d/a, contents d/a, \
+    let expected = "remove gone, rename d/b, replace d/a, attribute d/a, contents d/a, \
                     mode d/a, create d/e, scratch , share d";
     assert_eq!(chain.join(", "), expected);
 
@@ -77,9 +88,25 @@ fn check_store(root: &TempDir) {
     store.rollback_prepared(b"pages", false).unwrap();
     assert_eq!(undo(&store, Scope::Key(6)), "prepared");
 
-    // Unpacking made new inodes, so the file operations can be committed but not undone.
-    store.commit_prepared(b"files \xFF").unwrap();
-    assert_eq!(fs::read(root.path().join("d/b")).unwrap(), b"replaced");
+    let taken = store.begin().unwrap().unlink("d/b").unwrap_err();
+    assert_eq!((taken.kind(), taken.owner()), (ErrorKind::Conflict, Some(unfinished[2].xid)));
+    store.settle("swapped").unwrap();
+    assert_eq!(fs::read(root.path().join("swapped")).unwrap(), b"old");
+    let decided = if commit_files {
+        store.commit_prepared(b"files \xFF").map(|()| "d/b 600 replaced, d/e")
+    } else {
+        store.rollback_prepared(b"files \xFF", false).map(|()| "d/a 644 original, gone 644 old")
+    };
+    // The sample is root's, to whom only root can give a file back.
+    if rustix::process::geteuid().is_root() {
+        store.rollback_prepared(b"owner", true).unwrap();
+        assert_eq!(fs::metadata(root.path().join("owned")).unwrap().uid(), 1);
+    } else {
+        store.commit_prepared(b"owner").unwrap();
+    }
+    store.drain().unwrap();
+    let undone = "half 644 old, settled 644 old, swapped 644 old";
+    assert_eq!(listing(root), format!("{}, {undone}", decided.unwrap()));
     assert!(!root.path().join(format!(".rescind/hold-{}", unfinished[2].xid)).exists());
     assert_eq!(store.unfinished().unwrap(), []);
 }
@@ -87,10 +114,12 @@ fn check_store(root: &TempDir) {
 #[test]
 fn stores_of_version_1_open() {
     for name in ["killed.tar.gz", "closed.tar.gz"] {
-        check_store(&unpack("1", name));
-        let without_index = unpack("1", name);
-        fs::remove_file(without_index.path().join(".rescind/index")).unwrap();
-        check_store(&without_index);
+        for commit_files in [false, true] {
+            check_store(&unpack("1", name), commit_files);
+            let without_index = unpack("1", name);
+            fs::remove_file(without_index.path().join(".rescind/index")).unwrap();
+            check_store(&without_index, commit_files);
+        }
     }
 }
 
@@ -155,7 +184,10 @@ fn fill_store(store: &Store) -> rescind::store::Result<Transaction> {
     committed.append(NewRecord::page_image(&1, 0, b"committed"))?;
     committed.mkdir("d", 0o755)?;
     committed.create("d/a", b"original", 0o644)?;
-    committed.create("gone", b"held", 0o644)?;
+    for name in ["gone", "half", "owned", "settled", "swapped"] {
+        committed.create(name, b"old", 0o644)?;
+    }
+    committed.chown("owned", Some(1), None)?;
     committed.commit()?;
 
     let mut aborted = store.begin()?;
@@ -163,7 +195,11 @@ fn fill_store(store: &Store) -> rescind::store::Result<Transaction> {
     aborted.append(NewRecord::page_image(&3, 0, b"settled"))?;
     aborted.append(NewRecord::page_image(&2, 8, b"second"))?;
     aborted.append(NewRecord::host(300, &[4, 5], b"tied"))?;
+    aborted.truncate("settled", 1)?;
+    aborted.rename("half", "renamed")?;
+    aborted.create("made", b"new", 0o644)?;
     aborted.rollback(false)?;
+    store.settle("settled")?;
     undo(store, Scope::Key(3));
 
     let mut pages = store.begin()?;
@@ -174,20 +210,24 @@ fn fill_store(store: &Store) -> rescind::store::Result<Transaction> {
     files.mkdir("d/e", 0o755)?;
     files.chmod("d/a", 0o600)?;
     files.write("d/a", 1, b"X")?;
-    files.chown("d/a", None, None)?;
     files.setxattr("d/a", b"user.a", b"1")?;
     files.replace("d/a", b"replaced")?;
     files.rename("d/a", "d/b")?;
     files.unlink("gone")?;
     files.prepare(b"files \xFF")?;
 
+    let mut owner = store.begin()?;
+    owner.chown("owned", Some(0), None)?;
+    owner.prepare(b"owner")?;
+
     let mut unfinished = store.begin()?;
+    unfinished.replace("swapped", b"new")?;
     store.flush(unfinished.append(NewRecord::page_image(&7, 0, b"unfinished"))?)?;
     Ok(unfinished)
 }
 
 #[test]
-#[ignore = "writes the samples of a new format version"]
+#[ignore = "writes the samples of a new format version, as root"]
 fn write_samples() {
     fs::create_dir(sample(NEWEST, "")).expect("this version has its samples already");
     let root = tempfile::tempdir().unwrap();

@@ -146,7 +146,18 @@ pub fn damage_and_use(part: Part, input: &[u8]) {
         fs::write(file(name), bytes).unwrap();
     }
     fs::remove_file(file("shared")).unwrap();
+    if how & 16 != 0 {
+        pass_off_as_copy(&file(""));
+    }
     use_store(root.path());
+}
+
+fn pass_off_as_copy(home: &Path) {
+    for entry in fs::read_dir(home).unwrap().map(Result::unwrap) {
+        if entry.file_name().as_encoded_bytes().starts_with(b"origin-") {
+            return fs::rename(entry.path(), home.join("origin-1-1-1")).unwrap();
+        }
+    }
 }
 
 fn mend_bucket(bucket: &mut [u8]) {

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::directories::Directories;
 use super::forward::BULK;
 use super::inverse::Inverse;
+use super::origin::{self, Translations};
 use super::{keys, restore};
 use crate::ErrorKind;
 use crate::store::builtin::Progress;
@@ -29,16 +30,17 @@ use crate::undo::Record;
 const MOST_DEPTH: u32 = 8;
 
 pub(super) fn undo(engine: &Arc<Engine>, xid: u64, lowest: u64) -> Result<()> {
-    Lease::wait(engine, xid)?.map_or(Ok(()), |lease| Undoer::new(engine, lease).whole_pass(lowest))
+    Undoer::wait(engine, xid)?.map_or(Ok(()), |mut undoer| undoer.whole_pass(lowest))
 }
 
 pub(super) fn step(engine: &Arc<Engine>, xid: u64, budget_records: usize) -> Result<Progress> {
+    let translations = origin::load(engine)?;
     let lease = match Lease::take(engine, xid, Family::Files)? {
         Leasing::Held(lease) if !lease.is_wanted()? => lease,
         Leasing::Gone => return Ok(Progress::Finished),
         _ => return Ok(Progress::Busy),
     };
-    let mut undoer = Undoer { gives_way: true, ..Undoer::new(engine, lease) };
+    let mut undoer = Undoer { gives_way: true, ..Undoer::new(engine, translations, lease) };
     let (head, resume) = (undoer.lease.chain.head, std::mem::take(&mut undoer.lease.resume));
     undoer.forgot_failures = (1..head).contains(&resume);
     let next =
@@ -51,11 +53,11 @@ pub(super) fn step(engine: &Arc<Engine>, xid: u64, budget_records: usize) -> Res
 
 /// Applies the key's pending records, if an aborted transaction has any.
 pub(super) fn settle(engine: &Arc<Engine>, key: u64) -> Result<()> {
-    let Some(owner) = engine.owner(key, Family::Files)?.filter(|owner| owner.is_aborted) else {
+    let Some((owner, key)) = origin::owner(engine, key)?.filter(|(owner, _)| owner.is_aborted)
+    else {
         return Ok(());
     };
-    let Some(lease) = Lease::wait(engine, owner.xid)? else { return Ok(()) };
-    let mut undoer = Undoer::new(engine, lease);
+    let Some(mut undoer) = Undoer::wait(engine, owner.xid)? else { return Ok(()) };
     loop {
         let position = undoer.newest(key)?;
         if position == 0 {
@@ -78,8 +80,8 @@ pub(super) fn settle(engine: &Arc<Engine>, key: u64) -> Result<()> {
 /// Undoes a transaction, and gives up on each inverse at or beneath `path` that fails. Returns how
 /// many it gave up on, and where it kept the files that those would have put back.
 pub(super) fn abandon(engine: &Arc<Engine>, xid: u64, path: &[u8]) -> Result<(u64, Vec<Vec<u8>>)> {
-    let Some(lease) = Lease::wait(engine, xid)? else { return Ok((0, Vec::new())) };
-    let mut undoer = Undoer { abandoning: Some(path), ..Undoer::new(engine, lease) };
+    let Some(mut undoer) = Undoer::wait(engine, xid)? else { return Ok((0, Vec::new())) };
+    undoer.abandoning = Some(path);
     match undoer.whole_pass(0) {
         Err(error) if error.kind() != ErrorKind::Unrestored => Err(error),
         _ => Ok(undoer.abandoned),
@@ -88,6 +90,7 @@ pub(super) fn abandon(engine: &Arc<Engine>, xid: u64, path: &[u8]) -> Result<(u6
 
 struct Undoer<'u> {
     engine: &'u Engine,
+    translations: &'u Translations,
     lease: Lease,
     reader: Reader<'u>,
     directories: Directories,
@@ -125,9 +128,16 @@ fn directories_named(inverse: &Inverse<'_>) -> impl Iterator<Item = u64> {
 }
 
 impl<'u> Undoer<'u> {
-    fn new(engine: &'u Engine, lease: Lease) -> Self {
+    /// `None` if the transaction has ended.
+    fn wait(engine: &'u Arc<Engine>, xid: u64) -> Result<Option<Self>> {
+        let translations = origin::load(engine)?;
+        Ok(Lease::wait(engine, xid)?.map(|lease| Self::new(engine, translations, lease)))
+    }
+
+    fn new(engine: &'u Engine, translations: &'u Translations, lease: Lease) -> Self {
         Self {
             engine,
+            translations,
             reader: Reader::new(engine, lease.xid),
             lease,
             directories: Directories::default(),
@@ -241,7 +251,11 @@ impl<'u> Undoer<'u> {
         {
             self.mark()?;
         }
-        match restore::restore(self.engine, &mut self.directories, &mut self.unsynced, inverse) {
+        let (inverse, translation) = (&mut { *inverse }, self.translations.of(record.position()));
+        let restored = translation.map_or(Ok(()), |here| here.apply(inverse)).and_then(|()| {
+            restore::restore(self.engine, &mut self.directories, &mut self.unsynced, inverse)
+        });
+        match restored {
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => return Err(error),
             Err(error) if !self.give_up(inverse)? => {
                 self.failure.get_or_insert(error.in_file(inverse.path()));

@@ -1,25 +1,11 @@
-//! File records: what each one undoes, and its payload. docs/format.md gives the bytes.
+//! File records: what each one undoes.
 
-use std::vec::Vec;
+use std::slice::{from_mut, from_ref};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::ErrorKind;
-use crate::store::builtin::FIRST_BUILTIN_KIND;
+use crate::store::DIRECTORY;
 use crate::store::disk::{Disk, Fd, FileType, Stat};
-use crate::store::{DIRECTORY, Error, Result};
-use crate::undo::Record;
-
-const SHARE: u16 = FIRST_BUILTIN_KIND;
-const VALUE: u16 = FIRST_BUILTIN_KIND + 1;
-const MOVE: u16 = FIRST_BUILTIN_KIND + 2;
-const EXCHANGE: u16 = FIRST_BUILTIN_KIND + 3;
-const SCRATCH: u16 = FIRST_BUILTIN_KIND + 4;
-
-const HAS_OWNER: u8 = 1;
-const HAS_XATTR: u8 = 2;
-const HAD_XATTR: u8 = 4;
-const HAS_CONTENTS: u8 = 8;
 
 /// Which file this is. The number alone is not enough: file systems reuse them at once.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,6 +33,50 @@ impl Identity {
 
     pub fn may_be(&self, stat: &Stat) -> bool {
         (self.inode, self.born) == (stat.inode, stat.born)
+    }
+
+    pub fn numbers(&self) -> [u64; 3] {
+        [self.inode, self.born, self.generation]
+    }
+
+    pub fn with_numbers(self, [inode, born, generation]: [u64; 3]) -> Self {
+        Self { inode, born, generation, ..self }
+    }
+}
+
+/// What tells an exchange's two files apart in a copy of the root, where identities are new.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Likeness {
+    /// The hash of the first file's contents if the transaction made it, and otherwise 0.
+    pub new_contents: u64,
+    /// These are the second file's.
+    size_bytes: u64,
+    seconds: i64,
+    nanoseconds: u32,
+    mode: u32,
+}
+
+impl Likeness {
+    pub const EXACT: usize = 3;
+
+    pub fn of(displaced: &Stat, new_contents: u64) -> Self {
+        // A directory's size is the file system's own affair.
+        let is_directory = displaced.file_type == FileType::Directory;
+        let size_bytes = if is_directory { 0 } else { displaced.size_bytes };
+        let ((seconds, nanoseconds), mode) = (displaced.modified, displaced.mode);
+        Self { new_contents, size_bytes, seconds, nanoseconds, mode }
+    }
+
+    /// How far a file agrees with the second. Some archives keep only whole seconds.
+    pub fn resemblance(&self, stat: &Stat) -> usize {
+        let found = Self::of(stat, 0);
+        let agreements: [bool; Self::EXACT] = [
+            (found.size_bytes, found.mode) == (self.size_bytes, self.mode),
+            found.seconds == self.seconds,
+            found.nanoseconds == self.nanoseconds,
+        ];
+        agreements.into_iter().take_while(|&agrees| agrees).count()
     }
 }
 
@@ -101,7 +131,7 @@ pub(super) enum Inverse<'a> {
     /// The file went from the first place to the second.
     Move([Place<'a>; 2], Identity),
     /// Each place had the file of the same index, before they were swapped.
-    Exchange([Place<'a>; 2], [Identity; 2]),
+    Exchange([Place<'a>; 2], [Identity; 2], Likeness),
     /// An empty directory or a link may have been made under this made-up name.
     Scratch(Place<'a>),
 }
@@ -112,7 +142,8 @@ impl Value<'_> {
     pub fn is_covered_by(&self, older: &Inverse<'_>) -> bool {
         let older = match older {
             Inverse::Value(older) if older.identity.is(&self.identity) => older,
-            Inverse::Move(_, made) | Inverse::Exchange(_, [made, _]) => {
+            // Not after an exchange: its files must stay as its `Likeness` describes them.
+            Inverse::Move(_, made) => {
                 return made.is_new && !made.is_directory && made.is(&self.identity);
             }
             _ => return false,
@@ -134,8 +165,26 @@ impl<'a> Inverse<'a> {
     pub fn places(&self) -> &[Place<'a>] {
         match self {
             Self::Share(_) => &[],
-            Self::Value(Value { place, .. }) | Self::Scratch(place) => std::slice::from_ref(place),
-            Self::Move(places, _) | Self::Exchange(places, _) => places,
+            Self::Value(Value { place, .. }) | Self::Scratch(place) => from_ref(place),
+            Self::Move(places, _) | Self::Exchange(places, ..) => places,
+        }
+    }
+
+    pub fn identities(&self) -> &[Identity] {
+        match self {
+            Self::Share(_) | Self::Scratch(_) => &[],
+            Self::Value(Value { identity, .. }) | Self::Move(_, identity) => from_ref(identity),
+            Self::Exchange(_, identities, _) => identities,
+        }
+    }
+
+    pub fn parts_mut(&mut self) -> (&mut [Place<'a>], &mut [Identity]) {
+        match self {
+            Self::Share(_) => (&mut [], &mut []),
+            Self::Scratch(place) => (from_mut(place), &mut []),
+            Self::Value(Value { place, identity, .. }) => (from_mut(place), from_mut(identity)),
+            Self::Move(places, identity) => (places, from_mut(identity)),
+            Self::Exchange(places, identities, _) => (places, identities),
         }
     }
 
@@ -144,7 +193,7 @@ impl<'a> Inverse<'a> {
         match *self {
             Self::Share(path) => path,
             Self::Value(Value { place, .. }) | Self::Scratch(place) => place.path,
-            Self::Move([from, to], _) | Self::Exchange([from, to], _) => {
+            Self::Move([from, to], _) | Self::Exchange([from, to], ..) => {
                 if to.is_in_hold() {
                     from.path
                 } else {
@@ -156,12 +205,7 @@ impl<'a> Inverse<'a> {
 
     /// Whether it moves or changes a directory, on which the paths of other records depend.
     pub fn is_about_directory(&self) -> bool {
-        match self {
-            Self::Value(Value { identity, .. })
-            | Self::Move(_, identity)
-            | Self::Exchange(_, [identity, _]) => identity.is_directory,
-            Self::Share(_) | Self::Scratch(_) => false,
-        }
+        self.identities().first().is_some_and(|identity| identity.is_directory)
     }
 
     /// Whether another record on the same key, or beneath it, must wait until this one is durable.
@@ -182,152 +226,5 @@ impl<'a> Inverse<'a> {
             Self::Exchange(..) => "replace",
             Self::Scratch(_) => "scratch",
         }
-    }
-
-    /// The record's kind and payload.
-    pub fn encode(&self) -> (u16, Vec<u8>) {
-        let stretch_bytes = if let Self::Value(Value { contents: Some(contents), .. }) = self {
-            contents.bytes.len()
-        } else {
-            0
-        };
-        let mut out = Encoder(Vec::with_capacity(192 + stretch_bytes));
-        for place in self.places() {
-            out.put(place.parent_inode).bytes(place.path);
-        }
-        let (kind, _) = match self {
-            Self::Share(path) => (SHARE, out.bytes(path)),
-            Self::Value(value) => (VALUE, out.value(value)),
-            Self::Move(_, identity) => (MOVE, out.identity(identity)),
-            Self::Exchange(_, [first, second]) => (EXCHANGE, out.identity(first).identity(second)),
-            Self::Scratch(_) => (SCRATCH, &mut out),
-        };
-        (kind, out.0)
-    }
-
-    pub fn decode(record: &Record<'a>) -> Result<Self> {
-        Self::parse(record.kind(), record.payload()).ok_or_else(|| {
-            Error::new(ErrorKind::Damaged, "a file record is malformed").in_file(".rescind/log")
-        })
-    }
-
-    pub fn parse(kind: u16, payload: &'a [u8]) -> Option<Self> {
-        let mut from = Decoder(payload);
-        let inverse = match kind {
-            SHARE => Self::Share(from.bytes()?),
-            VALUE => Self::Value(from.value()?),
-            MOVE => Self::Move([from.place()?, from.place()?], from.identity()?),
-            EXCHANGE => {
-                Self::Exchange([from.place()?, from.place()?], [from.identity()?, from.identity()?])
-            }
-            SCRATCH => Self::Scratch(from.place()?),
-            _ => return None,
-        };
-        from.0.is_empty().then_some(inverse)
-    }
-}
-
-struct Encoder(Vec<u8>);
-
-impl Encoder {
-    fn put(&mut self, number: impl IntoBytes + Immutable) -> &mut Self {
-        self.0.extend_from_slice(number.as_bytes());
-        self
-    }
-
-    fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        self.put(bytes.len() as u32).0.extend_from_slice(bytes);
-        self
-    }
-
-    fn identity(&mut self, identity: &Identity) -> &mut Self {
-        let flags = u8::from(identity.is_directory) | u8::from(identity.is_new) << 1;
-        self.put([identity.inode, identity.born, identity.generation]).put(flags)
-    }
-
-    fn value(&mut self, value: &Value<'_>) -> &mut Self {
-        let flags = value.owner.map_or(0, |_| HAS_OWNER)
-            | value.xattr.map_or(0, |(_, held)| HAS_XATTR | held.map_or(0, |_| HAD_XATTR))
-            | value.contents.map_or(0, |_| HAS_CONTENTS);
-        self.identity(&value.identity).put(value.mode as u16).put(flags);
-        if let Some((uid, gid)) = value.owner {
-            self.put([uid, gid]);
-        }
-        if let Some((name, held)) = value.xattr {
-            self.bytes(name).bytes(held.unwrap_or_default());
-        }
-        if let Some(Contents { size_bytes, modified, offset, hole_bytes, bytes }) = value.contents {
-            self.put(size_bytes)
-                .put(modified.0)
-                .put(modified.1)
-                .put([offset, hole_bytes])
-                .bytes(bytes);
-        }
-        self
-    }
-}
-
-struct Decoder<'a>(&'a [u8]);
-
-impl<'a> Decoder<'a> {
-    fn take<T: FromBytes>(&mut self) -> Option<T> {
-        let number;
-        (number, self.0) = T::read_from_prefix(self.0).ok()?;
-        Some(number)
-    }
-
-    fn bytes(&mut self) -> Option<&'a [u8]> {
-        let count = self.take::<u32>()? as usize;
-        self.0.split_off(..count)
-    }
-
-    /// A path that could lead outside the root is refused here too.
-    fn place(&mut self) -> Option<Place<'a>> {
-        let place = Place { parent_inode: self.take()?, path: self.bytes()? };
-        place
-            .path
-            .split(|&byte| byte == b'/')
-            .all(|name| !matches!(name, b"" | b"." | b".."))
-            .then_some(place)
-    }
-
-    fn identity(&mut self) -> Option<Identity> {
-        let ([inode, born, generation], flags): ([u64; 3], u8) = (self.take()?, self.take()?);
-        Some(Identity {
-            inode,
-            born,
-            generation,
-            is_directory: flags & 1 != 0,
-            is_new: flags & 2 != 0,
-        })
-    }
-
-    fn size(&mut self) -> Option<u64> {
-        self.take().filter(|&size| i64::try_from(size).is_ok())
-    }
-
-    fn value(&mut self) -> Option<Value<'a>> {
-        let (place, identity, mode, flags) =
-            (self.place()?, self.identity()?, self.take::<u16>()?, self.take::<u8>()?);
-        let mut value =
-            Value { place, identity, mode: mode.into(), owner: None, xattr: None, contents: None };
-        if flags & HAS_OWNER != 0 {
-            value.owner = Some((self.take()?, self.take()?));
-        }
-        if flags & HAS_XATTR != 0 {
-            value.xattr =
-                Some((self.bytes()?, Some(self.bytes()?).filter(|_| flags & HAD_XATTR != 0)));
-        }
-        if flags & HAS_CONTENTS != 0 {
-            let (size_bytes, modified) = (self.size()?, (self.take()?, self.take()?));
-            value.contents = Some(Contents {
-                size_bytes,
-                modified,
-                offset: self.size()?,
-                hole_bytes: self.size()?,
-                bytes: self.bytes()?,
-            });
-        }
-        Some(value)
     }
 }

@@ -11,8 +11,9 @@ use crate::store::engine::Engine;
 
 /// Device numbers change between boots, so a key says only whether the device is the root's.
 pub(super) fn inode(engine: &Engine, stat: &Stat) -> u64 {
-    // An overlay gives a directory a new birth time at the first change beneath it.
-    let born = if stat.file_type == FileType::Directory { 0 } else { stat.born };
+    // An overlay gives a directory a new birth time at the first change beneath it. The log's
+    // stands in, so that a copy's directories do not take the keys of the original's.
+    let born = if stat.file_type == FileType::Directory { engine.log_born } else { stat.born };
     xxh3_64_with_seed(
         [stat.inode, born, (stat.device == engine.device).into()].as_bytes(),
         engine.salt,

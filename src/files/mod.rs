@@ -33,10 +33,15 @@ mod keys;
 mod names;
 pub(crate) mod open;
 mod operation;
+mod origin;
+mod payload;
 mod resolve;
 mod restore;
+mod round;
 mod settle;
+mod staging;
 mod step;
+mod translate;
 mod values;
 
 pub use operation::Operation;

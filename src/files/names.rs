@@ -6,20 +6,18 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::Ordering::SeqCst;
 
 use smallvec::smallvec;
 
-use super::inverse::{Identity, Inverse, Place};
+use super::inverse::{Inverse, Likeness, Place};
+use super::keys;
 use super::resolve::{Ending, Found, Stop, check_text};
-use super::step::{Action, Attributes, Keys, Planner, Staged, Step, Then, irreversible};
-use super::values::{CAPABILITIES, check_mode};
-use super::{Operation, keys};
-use crate::store::disk::{Change, Errno, File, FileType, Io, Open, Stat};
+use super::step::{Action, Keys, Planner, Step, Then, irreversible};
+use super::values::check_mode;
+use crate::store::disk::{Change, Errno, FileType, Stat};
 use crate::store::{DIRECTORY, Error, Result};
 
 const STICKY: u32 = 0o1000;
-const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 
 impl<'a> Planner<'_, 'a> {
     /// The system looks at a directory's permissions before most other objections.
@@ -36,7 +34,7 @@ impl<'a> Planner<'_, 'a> {
         }
     }
 
-    fn moves(&mut self, keys: Keys, inverse: Inverse<'_>) -> &mut Step<'a> {
+    pub fn moves(&mut self, keys: Keys, inverse: Inverse<'_>) -> &mut Step<'a> {
         self.step.insert(Step::new(keys, inverse, Action::Move))
     }
 
@@ -61,133 +59,6 @@ impl<'a> Planner<'_, 'a> {
         }
     }
 
-    fn place_staged(&mut self, mut found: Found) -> Result<(), Stop> {
-        let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
-        // The new file takes after the old one as the batch's earlier operations leave it.
-        if old.is_some_and(|(_, key)| self.waiting.contains_key(&key)) {
-            return Err(Stop::Round);
-        }
-        self.staged.as_ref().map_or(Ok(()), |staged| self.guard_new(staged.key))?;
-        let Some(staged) = self.take_staged(&found)? else {
-            self.to_stage = Some(found);
-            return Err(Stop::Stage);
-        };
-        let (places, mut keys): (_, Keys) =
-            ([staged.held.place(), found.place()], smallvec![found.name_key(), staged.key]);
-        keys.extend(old.map(|(_, key)| key));
-        self.moves(
-            keys,
-            old.map_or(Inverse::Move(places, staged.identity), |(old, _)| {
-                Inverse::Exchange(places, [staged.identity, old])
-            }),
-        );
-        self.staged = Some(staged);
-        self.touched.push(found);
-        Ok(())
-    }
-
-    /// The staged file, unless what it took after has changed. No key was held while it was built.
-    fn take_staged(&mut self, found: &Found) -> Result<Option<Staged>, Stop> {
-        let Some(staged) = &self.staged else { return Ok(None) };
-        let is_current = staged.built_for == (found.parent.key, found.stat)
-            && (staged.releases == self.engine.control().releases.load(SeqCst)
-                || staged.attributes == self.attributes_to_keep(found)?);
-        Ok(self.staged.take().filter(|_| is_current))
-    }
-
-    /// New contents do not keep capabilities, as after any write. The ACL goes last, since it may
-    /// take away the permission that setting the others needs.
-    fn attributes_to_keep(&self, found: &Found) -> Io<Attributes> {
-        let (disk, dir, name) = (&self.engine.disk, found.parent.fd, found.name());
-        let names = match found.stat.map(|_| disk.xattr(dir, name, None)) {
-            None | Some(Err(Errno::OPNOTSUPP)) => return Ok(Attributes::new()),
-            Some(names) => names?,
-        };
-        let mut attributes = Attributes::new();
-        for attribute in names
-            .split(|&byte| byte == 0)
-            .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
-        {
-            match disk.xattr(dir, name, Some(attribute)) {
-                Err(Errno::NODATA) => {}
-                value => attributes.push((attribute.to_vec(), value?)),
-            }
-        }
-        attributes.sort_by_key(|(attribute, _)| attribute == ACCESS_ACL);
-        Ok(attributes)
-    }
-
-    /// Builds the file that `Stop::Stage` asked for. It is made in its own directory, so that it
-    /// inherits that one's group and default ACL.
-    pub fn stage(&mut self, operation: &Operation<'_>) -> Result<()> {
-        let (Some(found), Operation::Create { data, .. } | Operation::Replace { data, .. }) =
-            (self.to_stage.take(), operation)
-        else {
-            return Ok(());
-        };
-        let mode = if let Operation::Create { mode, .. } = *operation {
-            Some(check_mode(mode)?)
-        } else {
-            found.stat.map(|stat| stat.mode)
-        };
-        let (engine, held) = (self.engine, self.new_held()?);
-        let (disk, hold, name) = (&engine.disk, held.directory.fd, held.place().split().1);
-        let releases = engine.control().releases.load(SeqCst);
-        let attributes = match self.attributes_to_keep(&found) {
-            // Another transaction has just moved it, which planning again will find.
-            Err(Errno::NOENT) if disk.stat(found.parent.fd, found.name()).is_err() => return Ok(()),
-            attributes => attributes.map_err(move_error)?,
-        };
-        let build = || -> Io<(Identity, Stat)> {
-            let file = match File::open(
-                disk,
-                found.parent.fd,
-                b"",
-                Open::Unnamed(mode.map_or(0o666, |_| 0o600)),
-            ) {
-                // An overlay before Linux 6.10 has no unnamed files.
-                Err(Errno::OPNOTSUPP) => File::open(disk, hold, name, Open::Create)?,
-                file => file.and_then(|file| {
-                    disk.change(hold, name, Change::LinkTo(file.fd, b"")).map(|()| file)
-                })?,
-            };
-            disk.write(file.fd, 0, data)?;
-            let stat = disk.stat(file.fd, b"")?;
-            found.stat.map_or(Ok(()), |old| self.take_after(&old, &attributes, &file, &stat))?;
-            mode.map_or(Ok(()), |mode| disk.change(file.fd, b"", Change::Mode(mode)))?;
-            Ok((Identity::of(&**disk, file.fd, b"", &stat), stat))
-        };
-        let (mut identity, stat) = build().map_err(|errno| {
-            // On a full disk, the part that was written should not wait for the transaction's end.
-            let _ = disk.change(hold, name, Change::Unlink);
-            move_error(errno)
-        })?;
-        identity.is_new = true;
-        self.writer.unsynced.add(engine, hold, name, &stat)?;
-        self.staged = Some(Staged {
-            held,
-            identity,
-            key: keys::inode(engine, &stat),
-            built_for: (found.parent.key, found.stat),
-            attributes,
-            releases,
-        });
-        Ok(())
-    }
-
-    /// Gives a new file the owner and attributes of the one that it replaces.
-    fn take_after(&self, old: &Stat, attributes: &Attributes, file: &File, new: &Stat) -> Io<()> {
-        let change = |change| self.engine.disk.change(file.fd, b"", change);
-        if (old.uid, old.gid) != (new.uid, new.gid) {
-            change(Change::Owner(old.uid, old.gid))?;
-        }
-        match change(Change::RemoveXattr(ACCESS_ACL)) {
-            Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
-            failed => failed?,
-        }
-        attributes.iter().try_for_each(|(name, value)| change(Change::SetXattr(name, value)))
-    }
-
     pub fn mkdir(&mut self, path: &Path, mode: u32) -> Result<(), Stop> {
         let (mode, found) = (check_mode(mode)?, self.vacant(path, true)?);
         self.make_beside(found, Change::MakeDirectory(mode));
@@ -208,7 +79,7 @@ impl<'a> Planner<'_, 'a> {
         let (parent_inode, name_key) = (found.parent.inode, found.name_key());
         let scratch =
             Inverse::Scratch(Place { parent_inode, path: &found.parent.path_of(name.as_bytes()) });
-        let keys: Keys = smallvec![name_key, keys::name(found.parent.key, name.as_bytes())];
+        let keys: Keys = smallvec![keys::name(found.parent.key, name.as_bytes()), name_key];
         let then = Some(Then { parent_inode, to: found.path.clone(), name_keys: keys.clone() });
         self.step = Some(Step { then, ..Step::new(keys, scratch, Action::Change(change)) });
         self.touched.push(found);
@@ -347,8 +218,9 @@ impl<'a> Planner<'_, 'a> {
                 to: held.path,
                 name_keys: smallvec![from.name_key()],
             };
-            self.moves(keys, Inverse::Exchange([from.place(), to.place()], [identity, other]))
-                .then = Some(then);
+            let (places, likeness) = ([from.place(), to.place()], Likeness::of(&displaced, 0));
+            self.moves(keys, Inverse::Exchange(places, [identity, other], likeness)).then =
+                Some(then);
         } else {
             self.moves(keys, Inverse::Move([from.place(), to.place()], identity));
         }

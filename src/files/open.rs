@@ -4,10 +4,11 @@ use std::any::Any;
 use std::boxed::Box;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::vec::Vec;
 
 use super::inverse::Inverse;
+use super::origin::{self, Translations};
 use super::{backward, hold};
 use crate::store::builtin::{Builtin, Progress};
 use crate::store::engine::Engine;
@@ -26,7 +27,8 @@ use crate::undo::Record;
 pub fn open(root: impl AsRef<Path>, options: Options) -> Result<Store> {
     let root = root.as_ref();
     let root_as_given = std::path::absolute(root).unwrap_or_default().into_os_string().into_vec();
-    Store::open(root.as_os_str().as_bytes(), &options, Box::new(Files { root_as_given }))
+    let files = Files { root_as_given, translations: OnceLock::new() };
+    Store::open(root.as_os_str().as_bytes(), &options, Box::new(files))
 }
 
 /// [`open`], on a thread of its own. For a store with no worker it runs at once, on this one.
@@ -39,18 +41,29 @@ pub fn open_async(root: impl AsRef<Path>, options: Options) -> Task<Store> {
     }
 }
 
-struct Files {
+pub(super) struct Files {
     /// Absolute, with its links unresolved: callers build paths from this one too.
     root_as_given: Vec<u8>,
+    pub translations: OnceLock<Translations>,
+}
+
+impl Files {
+    #[inline]
+    pub fn of(engine: &Engine) -> &Self {
+        (&*engine.builtin as &dyn Any).downcast_ref().expect("`open` makes every store")
+    }
 }
 
 /// The absolute paths by which the root is known.
 pub(super) fn root_paths(engine: &Engine) -> impl Iterator<Item = &[u8]> {
-    let files = (&*engine.builtin as &dyn Any).downcast_ref::<Files>();
-    files.map(|files| &*files.root_as_given).into_iter().chain([&*engine.root_path])
+    [&*Files::of(engine).root_as_given, &*engine.root_path].into_iter()
 }
 
 impl Builtin for Files {
+    fn created(&self, engine: &Engine) -> Result<()> {
+        origin::record(engine)
+    }
+
     fn undo(&self, engine: &Arc<Engine>, xid: u64, lowest: u64) -> Result<()> {
         backward::undo(engine, xid, lowest)
     }

@@ -78,7 +78,7 @@ pub(super) fn restore(
         (Inverse::Move([first, _], identity), [from, to]) => {
             move_back(engine, from, to, identity, first.is_in_hold() || identity.is_new)?
         }
-        (Inverse::Exchange([place, _], identities), [first, second]) => {
+        (Inverse::Exchange([place, _], identities, _), [first, second]) => {
             exchange_back(engine, first, second, identities, place.is_in_hold())?
         }
         (Inverse::Scratch(_), [entry @ Entry { stat: Some(stat), .. }]) => {
@@ -105,7 +105,7 @@ fn check_never_made(
     };
     let is_as_before = match inverse {
         Inverse::Move([from, to], added) if from.is_in_hold() => !holds(to, added)?,
-        Inverse::Move([place, _], old) | Inverse::Exchange([_, place], [_, old]) => {
+        Inverse::Move([place, _], old) | Inverse::Exchange([_, place], [_, old], _) => {
             holds(place, old)?
         }
         _ => false,

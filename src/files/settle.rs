@@ -7,7 +7,7 @@ use std::vec::Vec;
 
 use super::directories::Directories;
 use super::resolve::{Stop, beneath_root, outside, resolve};
-use super::{backward, keys};
+use super::{backward, keys, origin};
 use crate::ErrorKind;
 use crate::store::disk::{Errno, FileType};
 use crate::store::shared::Family;
@@ -33,9 +33,10 @@ impl Store {
 
     fn settle_path(&self, path: &[u8]) -> Result<()> {
         let (engine, mut directories, mut follow) = (&self.engine, Directories::default(), false);
+        origin::load(engine)?;
         let releases = || engine.control().releases.load(std::sync::atomic::Ordering::SeqCst);
-        let mut guard = |key| match engine.owner(key, Family::Files)? {
-            Some(owner) if owner.is_aborted => Err(Stop::Settle(key)),
+        let mut guard = |key| match origin::owner(engine, key)? {
+            Some((owner, _)) if owner.is_aborted => Err(Stop::Settle(key)),
             _ => Ok(()),
         };
         let is_missing = |error: &Error| {

@@ -11,11 +11,10 @@ use smallvec::SmallVec;
 use super::directories::{Directories, Directory};
 use super::inverse::{Identity, Inverse, Place};
 use super::resolve::{Found, Stop, resolve};
-use super::{hold, keys};
+use super::{hold, keys, origin};
 use crate::ErrorKind;
-use crate::store::disk::{Change, File, FileType, Privileges, Stat};
+use crate::store::disk::{Change, Disk, Fd, File, FileType, Io, Privileges, Stat};
 use crate::store::engine::Engine;
-use crate::store::shared::Family;
 use crate::store::writer::Writer;
 use crate::store::{Error, Result};
 
@@ -25,6 +24,7 @@ pub(super) type Keys = SmallVec<[u64; 4]>;
 pub(super) type Attributes = Vec<(Vec<u8>, Vec<u8>)>;
 
 pub(super) struct Step<'a> {
+    /// Those of the record's names and then those of its files, each in the record's order.
     pub keys: Keys,
     pub kind: u16,
     pub payload: Vec<u8>,
@@ -109,6 +109,8 @@ pub(super) struct Staged {
     pub held: Held,
     pub identity: Identity,
     pub key: u64,
+    /// 0 unless it replaces a file.
+    pub contents_hash: u64,
     pub built_for: (u64, Option<Stat>),
     pub attributes: Attributes,
     /// The store's count of releases, before the attributes were read.
@@ -136,11 +138,17 @@ fn guard(engine: &Engine, xid: u64, waiting: &HashMap<u64, bool>, key: u64) -> R
     if waiting.get(&key) == Some(&true) {
         return Err(Stop::Round);
     }
-    match engine.owner(key, Family::Files)? {
+    match origin::owner(engine, key)?.map(|(owner, _)| owner) {
         Some(owner) if owner.is_aborted => Err(Stop::Settle(key)),
         Some(owner) if owner.xid != xid => Err(engine.conflict(owner.xid).into()),
         _ => Ok(()),
     }
+}
+
+/// On an overlay the first change would copy a file up, and so give it another identity.
+pub(super) fn copy_up(disk: &dyn Disk, dir: Fd, name: &[u8], stat: &Stat) -> Io<Stat> {
+    let _ = disk.change(dir, name, Change::Modified(stat.modified));
+    disk.stat(dir, name)
 }
 
 pub(super) fn irreversible(cause: &'static str) -> Stop {
@@ -167,9 +175,7 @@ impl Planner<'_, '_> {
             self.exclude_others(keys::inode(engine, &stat))?;
         }
         if self.is_overlay()? {
-            // The first change would copy the file up, and so give it another identity.
-            let _ = disk.change(found.parent.fd, found.name(), Change::Modified(stat.modified));
-            stat = disk.stat(found.parent.fd, found.name())?;
+            stat = copy_up(disk, found.parent.fd, found.name(), &stat)?;
             found.stat = Some(stat);
         }
         Ok((Identity::of(disk, found.parent.fd, found.name(), &stat), keys::inode(engine, &stat)))

@@ -27,7 +27,7 @@ pub struct Layout {
     pub block: u32,
 }
 
-/// Keeps thousands of descriptors within reach of a gather's signed 32-bit offsets.
+/// So that no address in a pool can overflow.
 const MAX_STRIDE: u32 = 1 << 20;
 
 impl Layout {

@@ -43,6 +43,7 @@ impl Engine {
         let (root, root_path) =
             disk.open_root(path).map_err(|errno| Error::io(errno, "").in_file(path))?;
         let root = File::own(disk, root);
+        check_kernel(disk, &root)?;
         let home = open_home(disk, &root, may_create).map_err(|error| error.in_file(path))?;
         let is_inspecting = options.access == Access::Inspect;
         let how = if is_inspecting { Open::ReadWrite } else { Open::Create };
@@ -89,6 +90,7 @@ impl Engine {
             home,
             device,
             home_inode,
+            log_born: disk.stat(log.fd, b"").doing("reading", "log")?.born,
             builtin,
             is_inspecting,
             log,
@@ -99,6 +101,10 @@ impl Engine {
         let recovery = match found {
             Found::Nothing => engine.create().map(|()| Recovery::default())?,
             Found::Checkpoint(checkpoint, agree) => {
+                // It may have been copied to another file system. The check swaps the two copies.
+                if agree && !is_inspecting && checkpoint.head.machine != engine.machine {
+                    engine.check_file_system()?;
+                }
                 engine.recover(checkpoint, agree, options.accept_unvouched)?
             }
             Found::OtherProcesses => engine.mend_failed_sync().map(|()| Recovery::default())?,
@@ -141,6 +147,7 @@ impl Engine {
             locked.make_room(0, 0)?;
         }
         self.vouch_for_index(true)?;
+        self.builtin.created(self)?;
         if self.is_power {
             let root = File::open(&self.disk, self.root.fd, b"", Open::Read)
                 .doing("opening the root of", "")?;
@@ -201,7 +208,10 @@ impl Engine {
                 return Ok(());
             }
         }
-        Err(Error::new(ErrorKind::Limit, "1,024 processes have the store open"))
+        Err(Error::new(
+            ErrorKind::Limit,
+            std::format!("{MAX_PROCESSES} processes have the store open"),
+        ))
     }
 
     /// Leaves the store. The last process to leave takes a checkpoint, so the next open replays nothing.
@@ -249,6 +259,16 @@ impl Drop for Engine {
 }
 
 const NO_STORE: &str = "there is no store here";
+
+/// Mount ids came with Linux 5.8, as did the last of the rest: a `syncfs` that reports errors.
+fn check_kernel(disk: &Arc<dyn Disk>, root: &File) -> Result<()> {
+    match disk.stat(root.fd, b"") {
+        Ok(Stat { mount: 0, .. }) | Err(Errno::NOSYS) => {
+            Err(Error::new(ErrorKind::Unsupported, "statx gives no mount id: it needs Linux 5.8"))
+        }
+        result => result.map(drop).doing("reading the root of", ""),
+    }
+}
 
 fn open_home(disk: &Arc<dyn Disk>, root: &File, may_create: bool) -> Result<File> {
     let open = || File::open(disk, root.fd, DIRECTORY.as_bytes(), Open::Read);

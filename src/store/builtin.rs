@@ -21,6 +21,9 @@ pub(crate) enum Progress {
 }
 
 pub(crate) trait Builtin: Any + Send + Sync {
+    /// Adds its own files to a new store, whose directory is then synced.
+    fn created(&self, engine: &Engine) -> Result<()>;
+
     /// Undoes all of a transaction's records at or after `lowest`, waiting its turn if it must.
     fn undo(&self, engine: &Arc<Engine>, xid: u64, lowest: u64) -> Result<()>;
 

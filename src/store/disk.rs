@@ -68,6 +68,7 @@ pub struct Stat {
     /// The birth time in nanoseconds, or 0 if the file system keeps none.
     pub born: u64,
     pub device: u64,
+    /// 0 if the kernel will not say.
     pub mount: u64,
 }
 

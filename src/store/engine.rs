@@ -29,6 +29,7 @@ pub(crate) struct Engine {
     pub(crate) builtin: Box<dyn Builtin>,
     pub(crate) device: u64,
     pub(crate) home_inode: u64,
+    pub(crate) log_born: u64,
     pub(crate) salt: u64,
     pub(crate) geometry: Geometry,
     pub(crate) is_power: bool,

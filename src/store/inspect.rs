@@ -6,7 +6,6 @@ use std::vec::Vec;
 use zerocopy::IntoBytes;
 
 use super::Store;
-use super::apply::slot_of;
 use super::checkpoint::{COPIES, Snapshot};
 use super::disk::{File, Open};
 use super::engine::{Backing, Engine};
@@ -134,39 +133,20 @@ impl Store {
     /// `NotFound` if there is no such transaction; `Damaged`.
     pub fn dump(&self, xid: u64, mut visit: impl FnMut(&Described<'_>) -> bool) -> Result<()> {
         let engine = &*self.engine;
-        let mut locked = engine.lock()?;
-        if locked.slot(xid).is_none() {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                std::format!("there is no unfinished transaction {xid}"),
-            ));
+        if engine.lock()?.slot(xid).is_none() {
+            let cause = std::format!("there is no unfinished transaction {xid}");
+            return Err(Error::new(ErrorKind::NotFound, cause));
         }
-        let mut next = [0, 1].map(|family| locked.chains()[2 * slot_of(xid) + family].head);
-        drop(locked);
-        while next != [0; 2] {
-            let (family, mut locked) = (usize::from(next[1] > next[0]), engine.lock()?);
-            if locked.slot(xid).is_none() {
-                break;
-            }
-            let (position, extent) = (next[family], locked.extent_of(next[family])?);
-            let stride = stride_of(&locked.read(position, &crossbeam_epoch::pin())?);
-            let words = engine.copy_out(extent, position, engine.split(position).1 + stride)?;
-            drop(locked);
-            let record = Record::decode(words.as_bytes(), position, engine.salt);
-            let record = record.map_err(|error| engine.log_damage(error, extent, position))?;
-            let (what, path) = match Family::of(family) {
+        engine.walk(xid, &[Family::Host, Family::Files], |family, &record| {
+            let (what, path) = match family {
                 Family::Files => {
                     engine.builtin.describe(&record).map(|(what, path)| (what, Some(path)))?
                 }
                 Family::Host if record.kind() == KIND_PAGE_IMAGE => ("page image", None),
                 Family::Host => ("host record", None),
             };
-            if !visit(&Described { record, what, path }) {
-                break;
-            }
-            next[family] = record.previous();
-        }
-        Ok(())
+            Ok(visit(&Described { record, what, path }))
+        })
     }
 
     /// Checks the checkpoint, the key index and every record that the store still holds. Returns how
@@ -194,6 +174,37 @@ impl Store {
 }
 
 impl Engine {
+    /// Visits the records of a transaction's chains, newest first, until `visit` gives false or the
+    /// transaction ends. It needs no lease.
+    pub(crate) fn walk(
+        &self,
+        xid: u64,
+        families: &[Family],
+        mut visit: impl FnMut(Family, &Record<'_>) -> Result<bool>,
+    ) -> Result<()> {
+        let mut next = [0; 2];
+        for &family in families {
+            next[family as usize] = self.head(xid, family)?;
+        }
+        while next != [0; 2] {
+            let (family, mut locked) = (usize::from(next[1] > next[0]), self.lock()?);
+            if locked.slot(xid).is_none() {
+                break;
+            }
+            let (position, extent) = (next[family], locked.extent_of(next[family])?);
+            let stride = stride_of(&locked.read(position, &crossbeam_epoch::pin())?);
+            let words = self.copy_out(extent, position, self.split(position).1 + stride)?;
+            drop(locked);
+            let record = Record::decode(words.as_bytes(), position, self.salt);
+            let record = record.map_err(|error| self.log_damage(error, extent, position))?;
+            if !visit(Family::of(family), &record)? {
+                break;
+            }
+            next[family] = record.previous();
+        }
+        Ok(())
+    }
+
     fn verify_checkpoint(&self) -> Result<()> {
         self.check_process()?;
         let _none_being_written = self.control().checkpoint.lock()?;

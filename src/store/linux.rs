@@ -189,6 +189,7 @@ impl Disk for Linux {
         let mount = StatxFlags::MNT_ID | StatxFlags::from_bits_retain(libc::STATX_MNT_ID_UNIQUE);
         let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | mount;
         let found = fs::statx(borrow(dir), name, at_flags(name), wanted)?;
+        let has_mount = StatxFlags::from_bits_retain(found.stx_mask).intersects(mount);
         let born = (found.stx_btime.tv_sec as u64).wrapping_mul(1_000_000_000);
         Ok(Stat {
             file_type: match fs::FileType::from_raw_mode(found.stx_mode.into()) {
@@ -205,7 +206,7 @@ impl Disk for Linux {
             inode: found.stx_ino,
             born: born.wrapping_add(found.stx_btime.tv_nsec.into()),
             device: fs::makedev(found.stx_dev_major, found.stx_dev_minor),
-            mount: found.stx_mnt_id,
+            mount: if has_mount { found.stx_mnt_id + 1 } else { 0 },
         })
     }
 

@@ -49,7 +49,7 @@ mod linux;
 pub(crate) mod log;
 mod mappings;
 mod options;
-mod owners;
+pub(crate) mod owners;
 mod presence;
 mod recovery;
 mod replay;

@@ -6,7 +6,7 @@ use std::vec::Vec;
 use super::apply::slot_of;
 use super::engine::{Engine, Locked};
 use super::error::{Error, Result};
-use super::shared::{ABORTED, COMMITTED, FREE, Family, OPEN, Slot};
+use super::shared::{ABORTED, COMMITTED, FREE, Family, OPEN, PREPARED, Slot};
 
 /// The transaction with a pending record on a key.
 #[derive(Clone, Copy)]
@@ -111,6 +111,14 @@ impl Engine {
             .filter(|slot| slot.phase != FREE)
             .map(|slot| slot.xid)
             .collect())
+    }
+
+    /// The xids of the prepared and the aborted transactions, in which no one is working.
+    pub(crate) fn unattended(&self) -> Result<Vec<u64>> {
+        let mut locked = self.lock()?;
+        locked.check_on_all()?;
+        let slots = locked.slots().iter().filter(|slot| [PREPARED, ABORTED].contains(&slot.phase));
+        Ok(slots.map(|slot| slot.xid).collect())
     }
 
     /// Frees the slot of a transaction that is over, once that is durable. Anyone may do it.

@@ -46,8 +46,13 @@ impl Writer {
             engine.tidy()?;
             xid = engine.lock()?.begin();
         }
-        let full =
-            || Error::new(ErrorKind::Full, "4,096 transactions are open, prepared or undrained");
+        let full = || {
+            let most = engine.geometry.transactions;
+            Error::new(
+                ErrorKind::Full,
+                std::format!("{most} transactions are open, prepared or undrained"),
+            )
+        };
         Ok(Self {
             xid: xid.ok_or_else(full)?,
             engine: engine.clone(),

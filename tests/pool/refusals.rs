@@ -23,7 +23,6 @@ fn bad_layouts_and_arrays_are_refused() {
         Layout { stride: 0, ..good },
         Layout { stride: 16, ..good },
         Layout { stride: 62, ..good },
-        Layout { stride: (1 << 20) + 4, ..good },
         Layout { fork: Some(13), ..good },
         Layout { database: Some(64), ..good },
     ] {
@@ -32,6 +31,9 @@ fn bad_layouts_and_arrays_are_refused() {
     assert_eq!(kind(Pool::new(&bytes[1..65], &good)), Some(ErrorKind::Misaligned));
     assert_eq!(kind(Pool::new(&bytes[..64 + 16], &good)), Some(ErrorKind::Argument));
     assert_eq!(Pool::new(&bytes[..64 + 20], &good).unwrap().buffer_count(), 2);
+    let strides =
+        [1 << 20, (1 << 20) + 4].map(|stride| kind(Pool::new(bytes, &Layout { stride, ..good })));
+    assert_eq!(strides, [None, Some(ErrorKind::Limit)]);
     assert_eq!(kind(Query::size(Query::MAX_TARGETS + 1)), Some(ErrorKind::Limit));
     assert_eq!(kind(Index::size(Index::MAX_BUFFERS + 1)), Some(ErrorKind::Limit));
 }

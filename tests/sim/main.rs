@@ -14,7 +14,7 @@ mod world;
 
 use std::time::{Duration, Instant};
 
-use disk::{Crash, Plan, Sim, Synced};
+use disk::{Crash, Feature, Plan, Sim, Synced};
 use rescind::ErrorKind;
 use rescind::store::Durability::{Power, Process};
 use rescind::store::disk::{Disk, Reach};
@@ -46,6 +46,14 @@ fn files_survive_a_power_cut_at_every_call() {
 #[test]
 fn pages_and_files_survive_a_kill_at_every_call() {
     crash_everywhere(Work::Both, Process);
+}
+
+#[test]
+fn a_copy_taken_at_any_call_is_undone_or_says_that_it_cannot_be() {
+    let judges = (10..22).map(|seed| Script::new(seed, Work::Files, Power).run().judge);
+    let (copies, ambiguous) =
+        judges.fold((0, 0), |sum, judge| (sum.0 + judge.copies, sum.1 + judge.ambiguous_copies));
+    assert!(copies > 1000 && ambiguous < copies / 50, "{ambiguous} of {copies}");
 }
 
 #[test]
@@ -150,6 +158,25 @@ fn process_durability_owns_up_to_a_power_cut() {
         }
     }
     assert!(refusals > 5, "only {refusals} refusals");
+}
+
+#[test]
+fn opening_names_the_feature_that_is_missing() {
+    let world = unfinished_run(0..100, Power, 25).next().unwrap();
+    for (feature, words) in [
+        (Feature::MountId, "Linux 5.8"),
+        (Feature::BootId, "/proc"),
+        (Feature::Exchange, "exchange two names"),
+        (Feature::Allocation, "reserving space"),
+        (Feature::Identity, "birth times"),
+    ] {
+        for sim in [Sim::new(0), world.sim.copied()] {
+            sim.state().lacks = Some(feature);
+            let error = world.judge.setting.open(&sim).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
 }
 
 fn own_bytes<T>(sim: &Sim, name: &str, visit: impl FnOnce(&mut [u8]) -> T) -> T {

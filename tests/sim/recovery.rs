@@ -60,9 +60,26 @@ pub struct Judge {
     pub setting: Setting,
     pub rng: Rng,
     pub crashes: u64,
+    pub copies: u64,
+    /// The copies that were refused, since they show too little of an unfinished exchange.
+    pub ambiguous_copies: u64,
 }
 
 impl Judge {
+    /// Once in so many times, gives a copy of the crashed machine's root.
+    pub fn now_and_then_copy(&mut self, sim: Sim, times: u8) -> Sim {
+        if self.rng.u8(..times) != 0 {
+            return sim;
+        }
+        let drained = self.setting.open(&sim.copied()).and_then(|store| store.drain());
+        if drained.is_err_and(|error| error.to_string().contains("cannot be told apart")) {
+            self.ambiguous_copies += 1;
+            return sim;
+        }
+        self.copies += 1;
+        sim.copied()
+    }
+
     /// Judges the crashes that `sim` has taken. Each must come out as one of the `allowed` models.
     pub fn judge_crashes(
         &mut self,
@@ -73,7 +90,8 @@ impl Judge {
         let images = std::mem::take(&mut sim.state().images);
         for image in images {
             self.crashes += 1;
-            let verdict = self.judge(&image.sim, allowed, depth);
+            let sim = self.now_and_then_copy(image.sim, 8);
+            let verdict = self.judge(&sim, allowed, depth);
             verdict.map_err(|objection| {
                 format!("{:?} before {:?}: {objection}", image.crash, image.before)
             })?;

@@ -114,7 +114,7 @@ impl World {
         Self {
             host: Host::open(&sim, setting.is_power()),
             model: Model { committed: Root::read(&sim), prepared: BTreeMap::new() },
-            judge: Judge { setting, rng: rng.fork(), crashes: 0 },
+            judge: Judge { setting, rng: rng.fork(), crashes: 0, copies: 0, ambiguous_copies: 0 },
             is_tracing: std::env::var_os("RESCIND_TRACE").is_some(),
             open: Vec::new(),
             stores: Vec::new(),
@@ -207,6 +207,7 @@ impl World {
         ));
         self.judge_crashes()?;
         let next = taken.map_or_else(|| self.sim.after(crash), |image| image.sim);
+        let next = self.judge.now_and_then_copy(next, 4);
         self.first_calls.get_or_insert(self.sim.state().calls);
         self.sim.state().plan = Plan::default();
         self.bystander = None;

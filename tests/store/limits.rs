@@ -47,7 +47,8 @@ fn transactions_and_every_one_can_still_roll_back() {
 }
 
 #[test]
-fn segments_and_the_transaction_that_holds_them_can_still_roll_back() {
+#[ignore = "it is slow, so `make soak` runs it"]
+fn soak_the_log_to_its_last_segment_and_still_roll_back() {
     let (place, geometry) =
         (Place::new(), Geometry { segment_bytes: 4096, checkpoint_bytes: 64 << 20, ..SMALL });
     let store = rescind::open(&place.root, quiet().geometry(geometry)).unwrap();
@@ -57,7 +58,12 @@ fn segments_and_the_transaction_that_holds_them_can_still_roll_back() {
     assert_eq!(refusal.kind(), ErrorKind::Full);
     assert_eq!(store.counters().unwrap().log_bytes, 65_536 * 4096);
     transaction.rollback(false).unwrap();
-    assert_eq!(pull_all(&store, Scope::Any), count);
+    let mut undone = 0;
+    while let Some(batch) = store.pull(Scope::Any, 4).unwrap() {
+        let records = batch.records().len();
+        undone += batch.confirm(records).map(|()| records as u64).unwrap();
+    }
+    assert_eq!(undone, count);
     log_pages(&store, [1]).commit().unwrap();
 }
 

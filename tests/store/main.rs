@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod child;
+mod copies;
 mod costs;
 mod kills;
 mod limits;

@@ -149,6 +149,11 @@ impl Tree {
         self
     }
 
+    pub fn without_inodes(mut self) -> Self {
+        self.0.values_mut().for_each(|entry| entry.history.0 = 0);
+        self
+    }
+
     pub fn listing(&self) -> Vec<(String, bool)> {
         self.0
             .iter()
@@ -193,6 +198,14 @@ impl Place {
             .unwrap();
         }
         place
+    }
+
+    /// What restoring a backup gives: the same files, with new inodes.
+    pub fn copy(&self) -> Self {
+        let copy = Self::new();
+        let status = Command::new("cp").arg("-aT").args([&self.root, &copy.root]).status();
+        assert!(status.unwrap().success());
+        copy
     }
 
     pub fn at(&self, path: impl AsRef<Path>) -> PathBuf {

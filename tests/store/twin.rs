@@ -207,6 +207,11 @@ impl Twins {
                 continue;
             }
             transaction.rollback(ending != 2).unwrap();
+            if ending == 2 && rustix::process::geteuid().is_root() {
+                let copy = twins.real.copy();
+                open(&copy).drain().unwrap();
+                copy.tree().without_inodes().assert_is(&before.clone().without_inodes());
+            }
             if ending != 2 {
                 twins.real.tree().assert_is(&before);
             }

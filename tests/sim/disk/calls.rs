@@ -7,7 +7,7 @@ use rescind::store::disk::{
 };
 
 use super::contents::SECTOR_BYTES;
-use super::{Id, Machine, ROOT, Sim, State, Synced};
+use super::{Feature, Id, Machine, ROOT, Sim, State, Synced};
 use crate::{bystander, host};
 
 const UMASK: u32 = 0o022;
@@ -204,6 +204,9 @@ impl Disk for Sim {
     }
 
     fn allocate(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()> {
+        if self.lacks(Feature::Allocation) {
+            return Err(Errno::OPNOTSUPP);
+        }
         let end = offset + size_bytes;
         let grows = self.reliable().stat(fd, b"")?.size_bytes < end;
         let (mut state, outcome) = self.alter("allocate", grows);
@@ -280,13 +283,17 @@ impl Disk for Sim {
     }
 
     fn stat(&self, dir: Fd, name: &[u8]) -> Io<Stat> {
+        let [has_identity, has_mount] =
+            [Feature::Identity, Feature::MountId].map(|each| u64::from(!self.lacks(each)));
         let machine = &mut self.look()?.machine;
         let id = machine.find(dir, name)?;
+        let copies = machine.copies;
         let inode = machine.inode(id);
         let (size_bytes, &super::Attributes { mode, uid, gid, modified, .. }) =
             (inode.contents.bytes().len() as u64, inode.attributes());
         // The clock is too coarse to tell apart two files that had one number.
-        let (file_type, inode, born) = (inode.file_type, inode.number, 1 + id / 64);
+        let (file_type, inode, born) =
+            (inode.file_type, inode.number, 1 + id / 64 + (copies << 32));
         Ok(Stat {
             file_type,
             mode,
@@ -295,14 +302,18 @@ impl Disk for Sim {
             size_bytes,
             modified,
             inode,
-            born,
+            born: born * has_identity,
             device: 1,
-            mount: 1,
+            mount: (1 + copies) * has_mount,
         })
     }
 
     fn generation(&self, dir: Fd, name: &[u8]) -> u64 {
-        self.state().machine.find(dir, name).unwrap_or(0)
+        if self.lacks(Feature::Identity) {
+            return 0;
+        }
+        let machine = &self.state().machine;
+        machine.find(dir, name).map_or(0, |id| id + (machine.copies << 32))
     }
 
     fn list(&self, dir: Fd, name: &[u8], visit: &mut dyn FnMut(&[u8]) -> bool) -> Io<()> {
@@ -339,6 +350,9 @@ impl Disk for Sim {
     }
 
     fn change(&self, dir: Fd, name: &[u8], change: Change<'_>) -> Io<()> {
+        if matches!(change, Change::ExchangeWith(..)) && self.lacks(Feature::Exchange) {
+            return Err(Errno::INVAL);
+        }
         let needs_space = matches!(change, Change::MakeDirectory(_) | Change::Symlink(_));
         let (mut state, outcome) = self.alter("change", needs_space);
         let machine = outcome.map(|()| &mut state.machine)?;
@@ -381,6 +395,9 @@ impl Disk for Sim {
     }
 
     fn boot(&self) -> Io<u64> {
+        if self.lacks(Feature::BootId) {
+            return Err(Errno::NOENT);
+        }
         Ok(self.look()?.machine.boot + 1)
     }
 

@@ -66,6 +66,8 @@ pub struct Machine {
     pub descriptors: BTreeMap<Fd, Id>,
     pub locks: Vec<(Fd, u64)>,
     pub boot: u64,
+    /// How many times the root has been copied.
+    pub copies: u64,
     pub now: i64,
     namings: Vec<Naming>,
     serial: u64,
@@ -210,10 +212,17 @@ impl Machine {
             inodes,
             namings: self.namings.clone(),
             boot: self.boot,
+            copies: self.copies,
             now: self.now,
             serial: self.serial,
             ..Self::default()
         }
+    }
+
+    /// Every file gets a new identity, and often the number that another had.
+    pub fn renumber(&mut self) {
+        self.copies += 1;
+        self.inodes.values_mut().for_each(|inode| inode.number += 1);
     }
 
     pub fn after_power_cut(&mut self, rng: &mut Rng) -> Self {
@@ -241,6 +250,13 @@ impl Machine {
                 Inode { versions, contents, durable_entries: entries.clone(), entries, ..*old }
             });
         }
-        Self { inodes, boot: self.boot + 1, now: self.now, serial: self.serial, ..Self::default() }
+        Self {
+            inodes,
+            boot: self.boot + 1,
+            copies: self.copies,
+            now: self.now,
+            serial: self.serial,
+            ..Self::default()
+        }
     }
 }

@@ -10,7 +10,7 @@ mod machine;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
-use rescind::store::disk::{Errno, FileType, Io, Reach};
+use rescind::store::disk::{Disk, Errno, FileType, Io, Reach};
 
 pub use machine::{Attributes, Id, Machine, ROOT};
 
@@ -29,6 +29,16 @@ pub enum Synced {
     Directory,
     File,
     FileSystem,
+}
+
+/// Something that the store needs of the kernel or the file system.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    MountId,
+    BootId,
+    Exchange,
+    Allocation,
+    Identity,
 }
 
 /// What is to go wrong.
@@ -59,6 +69,7 @@ pub struct State {
     pub images: Vec<Image>,
     /// Without it nothing unsynced is ever lost, which is faster for a machine that will not crash.
     pub is_tracking: bool,
+    pub lacks: Option<Feature>,
     rng: Rng,
     mapped: Vec<Id>,
 }
@@ -77,8 +88,17 @@ impl Sim {
 
     fn of(machine: Machine, rng: Rng) -> Self {
         let (plan, images, mapped) = Default::default();
-        let state =
-            State { machine, plan, calls: 0, failures: 0, images, is_tracking: true, rng, mapped };
+        let state = State {
+            machine,
+            plan,
+            calls: 0,
+            failures: 0,
+            images,
+            is_tracking: true,
+            lacks: None,
+            rng,
+            mapped,
+        };
         Self { state: Arc::new(Mutex::new(state)), is_reliable: false }
     }
 
@@ -94,6 +114,21 @@ impl Sim {
     /// The machine as it would be after a crash now.
     pub fn after(&self, crash: Crash) -> Self {
         self.state().after(crash)
+    }
+
+    /// What copying the root of this machine, on which nothing runs, would make.
+    pub fn copied(&self) -> Self {
+        let copy = self.after(Crash::Kill);
+        let disk = copy.reliable();
+        let root = disk.open_root(b"").unwrap().0;
+        disk.sync(root, Reach::FileSystem).unwrap();
+        disk.close(root);
+        copy.state().machine.renumber();
+        copy
+    }
+
+    fn lacks(&self, feature: Feature) -> bool {
+        self.state().lacks == Some(feature)
     }
 
     /// Starts a call that only looks.
