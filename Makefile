@@ -15,6 +15,11 @@ OBJCOPY ?= objcopy
 CARGO_TARGET_DIR ?= target
 SECONDS ?= 300
 
+# Only some shells expand the tilde of PREFIX=~/.local, and pkg-config needs absolute paths.
+absolute = $(shell realpath -ms -- "$(patsubst ~/%,$(HOME)/%,$(1))")
+override PREFIX := $(call absolute,$(PREFIX))
+override LIBDIR := $(call absolute,$(LIBDIR))
+
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME := librescind.so.0
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
@@ -69,8 +74,8 @@ install: all
 	install -m 644 build/lib/librescind.a build/lib/librescind_core.a "$(DESTDIR)$(LIBDIR)"
 	install -m 755 build/lib/$(SONAME) "$(DESTDIR)$(LIBDIR)"
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/librescind.so"
-	sed -e 's|@PREFIX@|$(PREFIX)|' -e 's|@LIBDIR@|$(LIBDIR)|' -e 's|@VERSION@|$(VERSION)|' \
-	    rescind.pc.in > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
+	{ printf 'prefix=%s\nlibdir=%s\n' "$(PREFIX)" "$(LIBDIR)" | sed 's/ /\\ /g'; \
+	    sed 's/@VERSION@/$(VERSION)/' rescind.pc.in; } > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
 
 include c_tests/rules.mk benches/rules.mk fuzz/rules.mk tests/packaging/rules.mk
 -include bindings/postgres/rules.mk

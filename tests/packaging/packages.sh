@@ -52,7 +52,7 @@ crate() {
     cargo package --quiet --allow-dirty --no-verify --manifest-path "$root/Cargo.toml"
     tar -xf "$CARGO_TARGET_DIR/package/rescind-$version.crate"
     cargo new --quiet --vcs none user
-    echo "rescind = { path = \"../rescind-$version\" }" >>user/Cargo.toml
+    (cd user && cargo add --quiet rescind --path "../rescind-$version" --no-default-features --features std)
     readme_example rust >user/src/main.rs
     cp "$root/Cargo.lock" user
     cargo run --quiet --manifest-path user/Cargo.toml
@@ -76,7 +76,7 @@ use_c_libraries() {
 c_libraries() {
     echo 'make install'
     make_install() { CARGO_TARGET_DIR=$(dirname "$CARGO_TARGET_DIR") make -sC "$root" install "$@"; }
-    make_install PREFIX="$scratch/prefix"
+    make_install PREFIX="$(realpath --relative-to="$root" "$scratch")/prefix"
     use_c_libraries "$scratch/prefix/lib"
     prefix/bin/rescind --version | grep -F "$version"
 

@@ -2,6 +2,7 @@
 
 import random
 import re
+import subprocess
 from pathlib import Path
 
 from cluster import Failed
@@ -54,9 +55,11 @@ class FilesTest(ExtensionCase):
         self.assertEqual(tree(self.root), AFTER)
 
     def test_the_manuals_example(self):
-        manual = (Path(__file__).parents[3] / "docs/postgres.md").read_text()
-        example = re.search(r"```sql\n(.*?)```", manual, re.DOTALL)[1]
-        self.assertEqual(self.sql(f"DROP EXTENSION rescind_files; {example}"), "paid")
+        for page in ("docs/postgres.md", "README.md"):
+            text = (Path(__file__).parents[3] / page).read_text()
+            example = re.search(r"```sql\n(.*?)```", text, re.DOTALL)[1]
+            self.assertEqual(self.sql(f"DROP EXTENSION rescind_files; {example}"), "paid")
+            self.sql("SELECT rescind.unlink('17.txt')")
 
     def test_reads(self):
         self.sql(BEFORE + EVERY_CHANGE)
@@ -184,6 +187,20 @@ class FilesTest(ExtensionCase):
         (self.server.data / "resume").touch()
         self.assertEqual((first.receive(), second.receive()), ("", ""))
         self.assert_agree("b")
+
+    def test_a_commit_that_the_store_cannot_write_is_finished_by_another_backend(self):
+        self.hold_worker()
+        session = self.session()
+        backend = session.sql("SELECT pg_backend_pid()")
+        session.send(f"BEGIN; {add('a')} SET LOCAL interrupter.pause_at = 'before commit'; COMMIT")
+        self.wait_for_sql("TABLE t", "a")
+        # From here on, every write of that backend to a file fails.
+        limit = ["prlimit", "--fsize=0", f"--pid={backend}"]
+        subprocess.run(limit, check=True, **self.sandbox.process_options())
+        (self.server.data / "resume").touch()
+        self.assertRegex(session.receive(), "WARNING: .*File too large")
+        self.assertEqual(self.sql("SELECT phase FROM rescind.unfinished"), "prepared")
+        self.assert_agree("a")
 
     def test_many_sessions_on_few_files(self):
         script = self.sandbox.root() / "script"
