@@ -5,18 +5,22 @@
 //! fields as when the index was built, at whatever address this process sees them.
 
 use core::ffi::c_void;
+use core::mem::offset_of;
 
 use static_assertions::const_assert_eq;
 
-use super::arguments::{in_out, optional_output, output, output_array, run, take_up};
+use super::arguments::{in_out, input, optional_output, output, output_array, run, take_up};
 use super::pool::{rescind_pool, rescind_pool_cursor, rescind_pool_query, to_pool};
 use super::status::rescind_status;
+use crate::Error;
 use crate::pool::{Index, Query};
 
 /// The most buffers that an index takes.
 pub const RESCIND_POOL_INDEX_MAX_BUFFERS: u32 = 1_073_741_824;
 
 const_assert_eq!(RESCIND_POOL_INDEX_MAX_BUFFERS, Index::MAX_BUFFERS);
+// The count and the layout are read together, as seven words.
+const_assert_eq!(offset_of!(rescind_pool, layout), offset_of!(rescind_pool, buffer_count) + 4);
 
 /// An index of a pool's buffers by relation.
 pub struct rescind_pool_index;
@@ -79,7 +83,23 @@ pub unsafe extern "C" fn rescind_pool_index_update(
     buffer: u32,
 ) -> rescind_status {
     // SAFETY: the caller vouches for its pointers.
-    run(|| unsafe { Index::from_handle(index)?.update(&to_pool(pool)?, buffer) })
+    run(|| unsafe {
+        let described = input(pool)?;
+        let shape = &*pool.byte_add(offset_of!(rescind_pool, buffer_count)).cast();
+        Index::try_update(index, described.descriptors.cast(), shape, buffer)
+            .map_or_else(|| update_with_checks(index, pool, buffer), Ok)
+    })
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn update_with_checks(
+    index: *mut rescind_pool_index,
+    pool: *const rescind_pool,
+    buffer: u32,
+) -> Result<(), Error> {
+    // SAFETY: the caller vouches for its pointers.
+    unsafe { Index::from_handle(index)?.update(&to_pool(pool)?, buffer) }
 }
 
 /// As `rescind_pool_scan`, but in no particular order. It reports, once, every buffer whose update

@@ -164,6 +164,37 @@ impl<'a> Pool<'a> {
         })
     }
 
+    /// The count and then the layout, with all ones for an absent field.
+    pub(super) fn shape(&self) -> [u32; 7] {
+        let Presence { tablespace, database, fork } = self.presence;
+        let [tablespace, database, fork] =
+            [self.tablespace | !tablespace, self.database | !database, self.fork | !fork];
+        [self.buffer_count, self.stride, tablespace, database, self.relation, fork, self.block]
+    }
+
+    /// # Safety
+    /// As `from_raw`, whose checks this skips: `base` is aligned, and the rest are one pool's.
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub(super) unsafe fn from_shape(base: *const u8, shape: &[u32; 7], presence: Presence) -> Self {
+        let &[buffer_count, stride, tablespace, database, relation, fork, block] = shape;
+        let [tablespace, database, fork] = [tablespace, database, fork]
+            .map(|offset| if offset == u32::MAX { relation } else { offset });
+        let memory = PhantomData;
+        Self {
+            base,
+            buffer_count,
+            stride,
+            tablespace,
+            database,
+            relation,
+            fork,
+            block,
+            presence,
+            memory,
+        }
+    }
+
     /// How many descriptors there are.
     #[inline]
     pub fn buffer_count(&self) -> u32 {

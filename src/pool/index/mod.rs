@@ -30,10 +30,14 @@ struct Header {
     preamble: Preamble,
     buffer_count: u32,
     presence: Presence,
-    reserved: [u64; 11],
+    /// That of the pool that it was built from.
+    shape: [u32; 7],
+    reserved: [u32; 15],
 }
 
 assert_eq_size!(Header, [u8; 128]);
+// The largest index takes 16 GB.
+assert_eq_size!(usize, u64);
 
 /// The lengths of the arrays, which follow the header in this order.
 #[derive(Clone, Copy)]
@@ -47,16 +51,21 @@ struct Geometry {
 impl Geometry {
     #[inline]
     const fn of(buffer_count: u32) -> Result<Self, Error> {
+        if buffer_count > Index::MAX_BUFFERS {
+            return Err(Error::new(ErrorKind::Limit, "the pool is too large to index"));
+        }
+        Ok(Self::unchecked(buffer_count))
+    }
+
+    #[inline(always)]
+    const fn unchecked(buffer_count: u32) -> Self {
         let buffers = buffer_count as u64;
         let per_stripe = buffers * BUCKET_BYTES_PER_BUFFER / (STRIPES as u64 * 128) + 1;
         let (buckets, runs) = (per_stripe * STRIPES as u64, buffers.div_ceil(RUN as u64));
         let arrays = buckets * size_of::<Bucket>() as u64 + runs * size_of::<Run>() as u64;
         let size_bytes = (size_of::<Header>() as u64 + arrays + buffers * 4).next_multiple_of(64);
-        if buffer_count > Index::MAX_BUFFERS || size_bytes > isize::MAX as u64 {
-            return Err(Error::new(ErrorKind::Limit, "the pool is too large to index"));
-        }
         let (buckets, runs, places) = (buckets as usize, runs as usize, buffers as usize);
-        Ok(Self { buckets, runs, places, size_bytes: size_bytes as usize })
+        Self { buckets, runs, places, size_bytes: size_bytes as usize }
     }
 }
 
@@ -98,6 +107,7 @@ impl<'a> Index<'a> {
             region.base().write_bytes(0, size_bytes);
             let header = &mut *region.base().cast::<Header>();
             (header.buffer_count, header.presence) = (pool.buffer_count(), pool.presence);
+            header.shape = pool.shape();
         }
         let index = Self::view(&region)?;
         for buffer in 0..pool.buffer_count() {
@@ -127,6 +137,34 @@ impl<'a> Index<'a> {
         Self::view(&unsafe { Region::from_handle(handle, SIGNATURE)? })
     }
 
+    /// An update that leaves out the checks which `init` made, if the pool is described as it was
+    /// then. They would otherwise keep an eviction's cache misses too far apart to overlap.
+    ///
+    /// # Safety
+    /// As [`Region::from_handle`] and [`Pool::from_raw`].
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub(crate) unsafe fn try_update<T>(
+        handle: *const T,
+        descriptors: *const u8,
+        shape: &[u32; 7],
+        buffer: u32,
+    ) -> Option<()> {
+        // SAFETY: passed on to the caller. A stamped index has a header, which only `init` writes.
+        unsafe {
+            let region = Region::from_handle(handle, SIGNATURE).ok()?;
+            let header = &*region.base().cast::<Header>();
+            let is_aligned = descriptors.cast::<u32>().is_aligned() && !descriptors.is_null();
+            if !is_aligned || header.shape != *shape || buffer >= shape[0] {
+                return None;
+            }
+            let table = Self::table_in(&region, Geometry::unchecked(shape[0]));
+            let pool = Pool::from_shape(descriptors, shape, header.presence);
+            table.update(buffer, relation_of(&pool, buffer));
+        }
+        Some(())
+    }
+
     #[inline(always)]
     fn view(region: &Region<'a>) -> Result<Self, Error> {
         region.require(size_of::<Header>())?;
@@ -136,8 +174,16 @@ impl<'a> Index<'a> {
         let geometry = (Geometry::of(buffer_count).ok())
             .filter(|geometry| geometry.size_bytes <= region.size_bytes())
             .ok_or(Error::damaged("the index is larger than its memory", 0))?;
+        // SAFETY: just checked.
+        Ok(Self { table: unsafe { Self::table_in(region, geometry) }, presence })
+    }
+
+    /// # Safety
+    /// The region holds an index of this geometry.
+    #[inline(always)]
+    unsafe fn table_in(region: &Region<'a>, geometry: Geometry) -> Table<'a> {
         // SAFETY: the arrays are aligned and lie within the region, and hold only atomics.
-        let table = unsafe {
+        unsafe {
             let buckets = region.base().add(size_of::<Header>()).cast::<Bucket>();
             let runs = buckets.add(geometry.buckets).cast::<Run>();
             Table::new(
@@ -145,8 +191,7 @@ impl<'a> Index<'a> {
                 slice::from_raw_parts(runs, geometry.runs),
                 slice::from_raw_parts(runs.add(geometry.runs).cast(), geometry.places),
             )
-        };
-        Ok(Self { table, presence })
+        }
     }
 
     /// Tells the index that the descriptor of `buffer` has a new tag, or has been emptied. Call it
