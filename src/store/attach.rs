@@ -43,6 +43,10 @@ impl Engine {
         let (root, root_path) =
             disk.open_root(path).map_err(|errno| Error::io(errno, "").in_file(path))?;
         let root = File::own(disk, root);
+        if root_path.rsplit(|&byte| byte == b'/').next() == Some(DIRECTORY.as_bytes()) {
+            let cause = "this is a store's own directory: open the one that holds it";
+            return Err(Error::new(ErrorKind::Argument, cause).in_file(path));
+        }
         check_kernel(disk, &root)?;
         let home = open_home(disk, &root, may_create).map_err(|error| error.in_file(path))?;
         let is_inspecting = options.access == Access::Inspect;

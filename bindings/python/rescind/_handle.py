@@ -45,10 +45,13 @@ def check(status: int, paths_of: Callable[[int], tuple[Path, ...]] = lambda _: (
     if not status:
         return
     failure = _last_error().contents
-    message, path = failure.message.decode(), failure.path and os.fsdecode(failure.path)
+    message = failure.message.decode()
+    path = None if failure.path is None else os.fsdecode(failure.path)
+    if status == Status.UNRESTORED:
+        message += "; remove the cause and drain, or keep what is there with Store.abandon"
     if status == Status.IO:
         given = [os.fspath(each) for each in paths_of(failure.operation)]
-        first, second = [*(given or [path]), None][:2]
+        first, second = (given or [path])[0], given[1] if len(given) > 1 else None
         raise OSError(failure.system_error, _PATH_AND_NUMBER.sub("", message), first, None, second)
     error = exception(status, message)
     if isinstance(error, Error):

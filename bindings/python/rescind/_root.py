@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from ctypes import c_char_p, c_void_p
 
 from rescind._handle import Handle, Path, c_string, check
@@ -20,6 +22,15 @@ class Root:
 
     def settle(self, path: Path) -> None:
         check(self.handle.call(_settle, c_string(path)), lambda _: (path,))
+
+    @contextlib.contextmanager
+    def reading(self, path: Path, *, follow: bool = True) -> Iterator[bytes]:
+        """Gives `settled`, and has an OSError name the path as the caller did."""
+        try:
+            yield self.settled(path, follow=follow)
+        except OSError as error:
+            error.filename = os.fspath(path)
+            raise
 
     def settled(self, path: Path, *, follow: bool = True) -> bytes:
         """The absolute path to read. With `follow`, it is refused if a link leads outside."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from rescind import store, transaction
@@ -122,16 +122,45 @@ class Store(_Wrapper):
     listdir = _awaited(store.Store.listdir)
 
 
-async def open(
+class _Opening(Coroutine[Any, Any, Store]):
+    """A coroutine that can also head an `async with`."""
+
+    def __init__(self, opening: Coroutine[Any, Any, Store]) -> None:
+        self._opening = opening
+
+    def send(self, value: Any, /) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    def __await__(self) -> Generator[Any, None, Store]:
+        return self._opening.__await__()
+
+    async def __aenter__(self) -> Store:
+        self._store = await self._opening
+        return self._store
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._store.close()
+
+
+def open(
     root: Path,
     durability: store.Durability = "power",
     wait: bool = True,
     *,
     accept_unvouched: bool = False,
-) -> Store:
-    """See `rescind.open`."""
-    return Store(
-        await asyncio.to_thread(
-            store.open, root, durability, wait, accept_unvouched=accept_unvouched
+) -> _Opening:
+    """See `rescind.open`. Await it, or use it in an `async with`."""
+
+    async def opening() -> Store:
+        arguments = root, durability, wait
+        return Store(
+            await asyncio.to_thread(store.open, *arguments, accept_unvouched=accept_unvouched)
         )
-    )
+
+    return _Opening(opening())

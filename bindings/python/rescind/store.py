@@ -120,6 +120,10 @@ class Store(Uncopyable):
         check(_open(c_string(root, "root"), options, self._handle.pointer))
         self._root = Root(self._handle, c_string(root))
 
+    def __repr__(self) -> str:
+        state = "open" if self._handle.is_open else "closed"
+        return f"<rescind.Store {os.fsdecode(self._root.path)!r}, {state}>"
+
     def __enter__(self) -> Self:
         return self
 
@@ -178,7 +182,9 @@ class Store(Uncopyable):
         check(self._handle.call(_rollback_prepared, name, len(name), bool(wait)))
 
     def recovery(self) -> Recovery:
-        replayed, aborted, pending, prepared, *flags = self._numbers(_recovery, len(fields(Recovery)))
+        replayed, aborted, pending, prepared, *flags = self._numbers(
+            _recovery, len(fields(Recovery))
+        )
         return Recovery(replayed, aborted, pending, prepared, *map(bool, flags))
 
     def counters(self) -> Counters:
@@ -195,26 +201,25 @@ class Store(Uncopyable):
 
     def read_bytes(self, path: Path) -> bytes:
         """This read, like those below, settles its path first."""
-        with builtins.open(self._root.settled(path), "rb") as file:
+        with self._root.reading(path) as real, builtins.open(real, "rb") as file:
             return file.read()
 
     def read_text(self, path: Path, encoding: str = "utf-8") -> str:
-        with builtins.open(self._root.settled(path), encoding=encoding) as file:
+        with self._root.reading(path) as real, builtins.open(real, encoding=encoding) as file:
             return file.read()
 
     def stat(self, path: Path, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(
-            self._root.settled(path, follow=follow_symlinks), follow_symlinks=follow_symlinks
-        )
+        with self._root.reading(path, follow=follow_symlinks) as real:
+            return os.stat(real, follow_symlinks=follow_symlinks)
 
     def exists(self, path: Path) -> bool:
         return os.path.exists(self._root.settled(path))
 
     def listdir(self, path: Path = ".") -> list[str]:
         """The names in a directory, sorted, without the store's own."""
-        directory = self._root.settled(path)
-        hidden = STORE_DIRECTORY if os.path.samefile(directory, self._root.path) else None
-        return sorted(os.fsdecode(name) for name in os.listdir(directory) if name != hidden)
+        with self._root.reading(path) as real:
+            hidden = STORE_DIRECTORY if os.path.samefile(real, self._root.path) else None
+            return sorted(os.fsdecode(name) for name in os.listdir(real) if name != hidden)
 
 
 def open(
@@ -228,7 +233,8 @@ def open(
 
     A commit survives a power cut at "power" durability, and the death of the process at "process",
     which never syncs. With `wait`, this returns when the files are right for everyone. Without,
-    it returns in constant time, and a path is right once it is settled.
+    it returns in constant time, and a path is right once it is settled. To `abandon` undo that
+    keeps failing, open without waiting.
     """
     store = Store(root, durability, accept_unvouched)
     with contextlib.ExitStack() as on_failure:

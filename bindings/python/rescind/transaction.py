@@ -57,6 +57,9 @@ class Transaction(Operations[None]):
         check(root.handle.call(_begin, self._handle.pointer, xid))
         self.xid = xid.value
 
+    def __repr__(self) -> str:
+        return f"<rescind.Transaction {self.xid}, {'open' if self._handle.is_open else 'ended'}>"
+
     def __enter__(self) -> Self:
         return self
 
@@ -109,9 +112,9 @@ class Transaction(Operations[None]):
     def rmtree(self, path: Path) -> None:
         """Removes a directory and all beneath it. Links are removed, and never followed."""
         self._flush()
-        top = self._root.settled(path, follow=False)
-        with self.batch() as batch:
+        with self._root.reading(path, follow=False) as top:
             is_tree = stat.S_ISDIR(os.lstat(top.rstrip(b"/")).st_mode)
+        with self.batch() as batch:
             directories = [(top, os.fsencode(path))] if is_tree else []
             for absolute, directory in directories:
                 with os.scandir(absolute) as entries:

@@ -86,6 +86,26 @@ class Operations(StoreTest):
             self.assertEqual((self.store.unfinished(), self.store.prepared()), (expected, [""]))
         self.assertEqual(self.store.recovery(), Recovery(0, 0, 0, 0, False, False))
 
+    def test_errors_name_a_path_as_it_was_given(self):
+        store, txn = self.store, self.store.begin()
+        for call in (store.read_bytes, store.read_text, store.stat, store.listdir, txn.rmtree):
+            with self.assertRaises(FileNotFoundError) as caught:
+                call("etc/missing")
+            self.assertEqual(caught.exception.filename, "etc/missing")
+        with self.assertRaisesRegex(ValueError, "the one that holds it"):
+            rescind.open(self.root / ".rescind")
+        self.assertRegex(f"{store} {txn}", f"{self.root.name}', open> .* {txn.xid}, open>")
+
+    def test_an_async_open_is_a_coroutine_and_a_context(self):
+        async def listing():
+            async with rescind.aio.open(self.root, "process") as store:
+                return store, await store.listdir()
+
+        store, names = asyncio.run(listing())
+        self.assertEqual(names, ["data", "etc"])
+        self.assertRaises(rescind.Error, store.begin)
+        asyncio.run(rescind.aio.open(self.root, "process")).blocking.close()
+
     def test_savepoints(self):
         with self.store.begin() as txn, self.store.begin() as other:
             mark = txn.savepoint()

@@ -3,7 +3,7 @@ import random
 import unittest
 
 import rescind
-from rescind.undo import Log, Tracker, Summary
+from rescind.undo import Batch, Log, Summary, Tracker
 
 
 class Chains(unittest.TestCase):
@@ -67,12 +67,12 @@ class Abort(unittest.TestCase):
         self.assertTrue(tracker.abort(a, threshold_records=99))
         self.assertEqual((tracker.owner(5), tracker.summarize()), (10, Summary(1, 1, 100, 1000)))
 
-        self.assertEqual(tracker.settle(5), (a, [1005]))
+        self.assertEqual(tracker.settle(5), Batch(a, [1005]))
         tracker.confirm(a, 1)
         self.assertEqual((tracker.settle(5), tracker.owner(5)), (None, None))
         savepoint = tracker.savepoint(b)
         tracker.track(b, 2000, [5])
-        self.assertEqual(tracker.unwind(b, savepoint), (b, [2000]))
+        self.assertEqual(tracker.unwind(b, savepoint), Batch(b, [2000]))
         tracker.confirm(b, 1)
         tracker.commit(b)
 

@@ -691,7 +691,7 @@ typedef struct {
    * The lowest position that any transaction may need, or UINT64_MAX. The log before it is free.
    */
   uint64_t oldest_position;
-} rescind_tracker_usage;
+} rescind_tracker_summary;
 
 /**
  * The bytes needed for `transactions` transactions whose records have `keys` keys in all: about
@@ -814,7 +814,8 @@ rescind_status rescind_tracker_confirm(rescind_tracker *tracker,
 /**
  * Counts what the tracker holds, in time proportional to the transactions.
  */
-rescind_status rescind_tracker_count(rescind_tracker *tracker, rescind_tracker_usage *usage);
+rescind_status rescind_tracker_summarize(rescind_tracker *tracker,
+                                         rescind_tracker_summary *summary);
 
 /* ================================================================================================
  * prepared: replaying two-phase commit from memory
@@ -844,11 +845,6 @@ rescind_status rescind_tracker_count(rescind_tracker *tracker, rescind_tracker_u
  * The most entries that a table can hold.
  */
 #define RESCIND_PREPARED_MAX_CAPACITY 268435456
-
-/**
- * Room for any line that a `rescind_prepared_format_*` call writes, with its NUL.
- */
-#define RESCIND_PREPARED_LINE_BYTES 1024
 
 /**
  * Stage: the xid and the GID are claimed, and the log positions are not known yet.
@@ -917,39 +913,6 @@ typedef struct {
 } rescind_prepared_entry;
 
 /**
- * A checkpoint's progress. It needs no closing.
- */
-typedef struct {
-  uint64_t opaque[3];
-} rescind_prepared_checkpoint;
-
-/**
- * The counts of a table, and what it holds back.
- */
-typedef struct {
-  /**
-   * All entries.
-   */
-  uint64_t count;
-  /**
-   * Those that are spilled.
-   */
-  uint64_t spilled;
-  /**
-   * Those that are reserved. The rest are in the log.
-   */
-  uint64_t reserved;
-  /**
-   * The least xid of any entry; UINT64_MAX if there is none.
-   */
-  uint64_t oldest_xid;
-  /**
-   * The least start of any logged or offered entry; UINT64_MAX if there is none.
-   */
-  uint64_t oldest_position;
-} rescind_prepared_summary;
-
-/**
  * The memory that a table of `capacity` entries needs: at most 304 bytes each, and a constant.
  * Any thread may call this. Errors: RESCIND_ERR_LIMIT above RESCIND_PREPARED_MAX_CAPACITY.
  */
@@ -980,7 +943,7 @@ rescind_status rescind_prepared_attach(void *memory, size_t size_bytes, rescind_
  */
 rescind_status rescind_prepared_add(rescind_prepared *table,
                                     uint64_t xid,
-                                    const char *gid,
+                                    const void *gid,
                                     size_t gid_bytes,
                                     uint64_t start,
                                     uint64_t end,
@@ -995,7 +958,7 @@ rescind_status rescind_prepared_add(rescind_prepared *table,
  */
 rescind_status rescind_prepared_replay(rescind_prepared *table,
                                        uint64_t xid,
-                                       const char *gid,
+                                       const void *gid,
                                        size_t gid_bytes,
                                        uint64_t start,
                                        uint64_t end,
@@ -1022,7 +985,7 @@ rescind_status rescind_prepared_find_xid(const rescind_prepared *table,
  * is the last one added. Errors: RESCIND_ERR_NOT_FOUND, RESCIND_ERR_GID_TOO_LONG.
  */
 rescind_status rescind_prepared_find_gid(const rescind_prepared *table,
-                                         const char *gid,
+                                         const void *gid,
                                          size_t gid_bytes,
                                          rescind_prepared_entry *entry);
 
@@ -1041,6 +1004,20 @@ rescind_status rescind_prepared_set_positions(rescind_prepared *table,
 rescind_status rescind_prepared_set_host_word(rescind_prepared *table,
                                               uint64_t xid,
                                               uint64_t host_word);
+
+/* ================================================================================================
+ * prepared: checkpoints
+ *
+ * Begin one, write the state of each entry that it yields, sync, and confirm. The table's rules of
+ * concurrency, and its errors, apply here too.
+ */
+
+/**
+ * A checkpoint's progress. It needs no closing.
+ */
+typedef struct {
+  uint64_t opaque[3];
+} rescind_prepared_checkpoint;
 
 /**
  * Starts a checkpoint, and ends any earlier one that was not confirmed. Entries may be added and
@@ -1071,6 +1048,43 @@ rescind_status rescind_prepared_checkpoint_next(rescind_prepared *table,
 rescind_status rescind_prepared_checkpoint_confirm(rescind_prepared *table,
                                                    const rescind_prepared_checkpoint *checkpoint,
                                                    size_t *spilled);
+
+/* ================================================================================================
+ * prepared: promotion, and lines for your log
+ *
+ * The table's rules of concurrency, and its errors, apply to each call that takes one.
+ */
+
+/**
+ * Room for any line that a `rescind_prepared_format_*` call writes, with its NUL.
+ */
+#define RESCIND_PREPARED_LINE_BYTES 1024
+
+/**
+ * The counts of a table, and what it holds back.
+ */
+typedef struct {
+  /**
+   * All entries.
+   */
+  uint64_t count;
+  /**
+   * Those that are spilled.
+   */
+  uint64_t spilled;
+  /**
+   * Those that are reserved. The rest are in the log.
+   */
+  uint64_t reserved;
+  /**
+   * The least xid of any entry; UINT64_MAX if there is none.
+   */
+  uint64_t oldest_xid;
+  /**
+   * The least start of any logged or offered entry; UINT64_MAX if there is none.
+   */
+  uint64_t oldest_position;
+} rescind_prepared_summary;
 
 /**
  * Writes every xid in log order, for promotion: by start and then by xid, with reserved entries
@@ -1302,49 +1316,9 @@ const rescind_error *rescind_last_error(void);
 #define RESCIND_OPEN_ACCEPT_UNVOUCHED 8
 
 /**
- * Pull what must be applied before the key `which` is read or changed: to settle.
- */
-#define RESCIND_SCOPE_KEY 1
-
-/**
- * Pull from the aborted transaction whose xid is `which`.
- */
-#define RESCIND_SCOPE_TRANSACTION 2
-
-/**
- * Pull from any aborted transaction: to drain.
- */
-#define RESCIND_SCOPE_ANY 3
-
-/**
- * A live process is working in the transaction.
- */
-#define RESCIND_PHASE_OPEN 1
-
-/**
- * The transaction waits for a decision.
- */
-#define RESCIND_PHASE_PREPARED 2
-
-/**
- * The transaction waits to be undone.
- */
-#define RESCIND_PHASE_ABORTED 3
-
-/**
- * Keeps a batch's records valid, and everyone else from that transaction's, until it is confirmed.
- */
-typedef struct rescind_lease rescind_lease;
-
-/**
  * An open store.
  */
 typedef struct rescind_store rescind_store;
-
-/**
- * An open transaction. It stays valid if its store is closed first.
- */
-typedef struct rescind_transaction rescind_transaction;
 
 /**
  * All zeros but for the size gives the defaults.
@@ -1360,6 +1334,218 @@ typedef struct {
    */
   uint32_t flags;
 } rescind_store_options;
+
+/**
+ * Opens the store beneath `root`, a directory that exists, and recovers it in constant time.
+ * `options` may be null.
+ * Errors: RESCIND_ERR_IO; RESCIND_ERR_VERSION for a newer format; RESCIND_ERR_UNSUPPORTED;
+ * RESCIND_ERR_UNVOUCHED; RESCIND_ERR_NOT_FOUND if there is no store and none may be made;
+ * RESCIND_ERR_STATE if it is open elsewhere at the other durability; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_store_open(const char *root,
+                                  const rescind_store_options *options,
+                                  rescind_store **store);
+
+/**
+ * Finishes the queued tasks, stops the worker and frees the handle, whatever it returns. It does not
+ * wait for a drain. No other call on the store may be running.
+ */
+rescind_status rescind_store_close(rescind_store *store);
+
+/* ================================================================================================
+ * store: transactions
+ *
+ * Each ends in one commit, rollback or successful prepare, which frees its handle.
+ */
+
+/**
+ * An open transaction. It stays valid if its store is closed first.
+ */
+typedef struct rescind_transaction rescind_transaction;
+
+/**
+ * Begins a transaction, and reserves the room that its abort will need. `xid` may be null.
+ * Errors: RESCIND_ERR_FULL.
+ */
+rescind_status rescind_store_begin(const rescind_store *store,
+                                   rescind_transaction **transaction,
+                                   uint64_t *xid);
+
+/**
+ * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
+ * can reach the disk; any number of appends can share one flush.
+ * Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;
+ * RESCIND_ERR_UNDO_PENDING if a key must first be settled; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_transaction_append(rescind_transaction *transaction,
+                                          const rescind_undo_new_record *record,
+                                          uint64_t *position);
+
+/**
+ * Makes the log durable up to `position`. Callers that wait together share one sync.
+ */
+rescind_status rescind_store_flush(const rescind_store *store, uint64_t position);
+
+/**
+ * How many records a rollback would apply: a measure for choosing whether to wait.
+ */
+rescind_status rescind_transaction_records(rescind_transaction *transaction, uint64_t *records);
+
+/**
+ * Marks a point that this transaction can be rolled back to, any number of times.
+ */
+rescind_status rescind_transaction_savepoint(rescind_transaction *transaction, uint64_t *savepoint);
+
+/**
+ * Undoes everything since the savepoint. Until that is finished, the transaction takes no new work
+ * and cannot commit.
+ * Errors: RESCIND_ERR_UNDO_PENDING if your own records are among it: get them with
+ * `rescind_transaction_pull`. RESCIND_ERR_UNRESTORED if an inverse failed: call again, or roll back.
+ */
+rescind_status rescind_transaction_rollback_to(rescind_transaction *transaction,
+                                               uint64_t savepoint);
+
+/**
+ * Commits, and frees the handle whatever it returns. After any error but
+ * RESCIND_ERR_OUTCOME_UNKNOWN, the transaction is rolled back.
+ */
+rescind_status rescind_transaction_commit(rescind_transaction *transaction);
+
+/**
+ * Aborts, which takes constant time and cannot fail, and frees the handle. With `wait`, returns when
+ * the files are right for every program.
+ * Errors, only from waiting: RESCIND_ERR_UNRESTORED if an inverse failed; RESCIND_ERR_UNDO_PENDING
+ * if you have records to pull.
+ */
+rescind_status rescind_transaction_rollback(rescind_transaction *transaction,
+                                            bool wait);
+
+/**
+ * Leaves the decision to whoever names the GID, in any process. Frees the handle only on success;
+ * after an error, go on or roll back.
+ * Errors: RESCIND_ERR_DUPLICATE_GID, RESCIND_ERR_GID_TOO_LONG.
+ */
+rescind_status rescind_transaction_prepare(rescind_transaction *transaction,
+                                           const void *gid,
+                                           size_t gid_bytes);
+
+/**
+ * Commits a prepared transaction.
+ * Errors: RESCIND_ERR_NOT_FOUND if none has that GID, as when another caller has just finished it.
+ */
+rescind_status rescind_store_commit_prepared(const rescind_store *store,
+                                             const void *gid,
+                                             size_t gid_bytes);
+
+/**
+ * Aborts a prepared transaction.
+ * Errors: RESCIND_ERR_NOT_FOUND, and those of waiting in `rescind_transaction_rollback`.
+ */
+rescind_status rescind_store_rollback_prepared(const rescind_store *store,
+                                               const void *gid,
+                                               size_t gid_bytes,
+                                               bool wait);
+
+/* ================================================================================================
+ * store: settling and draining
+ *
+ * You undo your own records, a batch at a time. Rescind undoes file operations.
+ */
+
+/**
+ * Pull what must be applied before the key `which` is read or changed: to settle.
+ */
+#define RESCIND_SCOPE_KEY 1
+
+/**
+ * Pull from the aborted transaction whose xid is `which`.
+ */
+#define RESCIND_SCOPE_TRANSACTION 2
+
+/**
+ * Pull from any aborted transaction: to drain.
+ */
+#define RESCIND_SCOPE_ANY 3
+
+/**
+ * Keeps a batch's records valid, and everyone else from that transaction's, until it is confirmed.
+ */
+typedef struct rescind_lease rescind_lease;
+
+/**
+ * Records of one transaction for you to apply, in order, and then to confirm.
+ */
+typedef struct {
+  const rescind_undo_record *records;
+  /**
+   * 0 if nothing is pending; there is then nothing to confirm.
+   */
+  size_t count;
+  rescind_lease *lease;
+} rescind_batch;
+
+/**
+ * Your next pending records in one of the RESCIND_SCOPE_*. Apply them, confirm, and pull again until
+ * the count is 0. After a crash a record may be offered again, newest first as before.
+ * Errors: RESCIND_ERR_NOT_READY while the records are in a batch that someone has not confirmed;
+ * RESCIND_ERR_STATE for a transaction that has not aborted.
+ */
+rescind_status rescind_store_pull(const rescind_store *store,
+                                  uint32_t scope,
+                                  uint64_t which,
+                                  size_t budget_records,
+                                  rescind_batch *batch);
+
+/**
+ * Your next records for an unfinished `rescind_transaction_rollback_to`.
+ * Errors: RESCIND_ERR_NOT_READY while an earlier batch is unconfirmed.
+ */
+rescind_status rescind_transaction_pull(rescind_transaction *transaction,
+                                        size_t budget_records,
+                                        rescind_batch *batch);
+
+/**
+ * Says that the batch's first `applied` records are undone, as durably as the store is. The rest stay
+ * pending. Empties the batch, whatever it returns.
+ */
+rescind_status rescind_batch_confirm(rescind_batch *batch,
+                                     size_t applied);
+
+/**
+ * Undoes every pending file operation, and tries again those that failed before.
+ * Errors: RESCIND_ERR_UNRESTORED if an inverse failed; the others have still run.
+ * RESCIND_ERR_UNDO_PENDING if the files are done and you have records to pull.
+ */
+rescind_status rescind_store_drain(const rescind_store *store);
+
+/**
+ * Runs the queued tasks, then undoes up to `budget_records` of file operations. `*more` says whether
+ * to call again. An inverse that fails is left for `rescind_store_drain` to report.
+ */
+rescind_status rescind_store_step(const rescind_store *store,
+                                  size_t budget_records,
+                                  bool *more);
+
+/* ================================================================================================
+ * store: looking at it
+ *
+ * These calls change nothing, and work with RESCIND_OPEN_INSPECT.
+ */
+
+/**
+ * A live process is working in the transaction.
+ */
+#define RESCIND_PHASE_OPEN 1
+
+/**
+ * The transaction waits for a decision.
+ */
+#define RESCIND_PHASE_PREPARED 2
+
+/**
+ * The transaction waits to be undone.
+ */
+#define RESCIND_PHASE_ABORTED 3
 
 /**
  * What an open found. All zeros if the store was new, or already open in another process.
@@ -1420,44 +1606,18 @@ typedef struct {
    */
   uint32_t phase;
   /**
+   * 0 unless it is prepared.
+   */
+  uint32_t gid_bytes;
+  /**
+   * `gid_bytes` bytes and then a NUL.
+   */
+  char gid[208];
+  /**
    * The drain has been through it, and an inverse failed. `rescind_store_drain` says why.
    */
   bool is_stuck;
-  uint8_t gid_bytes;
-  /**
-   * While it is prepared. Not terminated.
-   */
-  uint8_t gid[200];
 } rescind_unfinished;
-
-/**
- * Records of one transaction for you to apply, in order, and then to confirm.
- */
-typedef struct {
-  const rescind_undo_record *records;
-  /**
-   * 0 if nothing is pending; there is then nothing to confirm.
-   */
-  size_t count;
-  rescind_lease *lease;
-} rescind_batch;
-
-/**
- * Opens the store beneath `root`, a directory that exists, and recovers it in constant time.
- * `options` may be null.
- * Errors: RESCIND_ERR_IO; RESCIND_ERR_VERSION for a newer format; RESCIND_ERR_UNSUPPORTED;
- * RESCIND_ERR_UNVOUCHED; RESCIND_ERR_NOT_FOUND if there is no store and none may be made;
- * RESCIND_ERR_STATE if it is open elsewhere at the other durability; RESCIND_ERR_LIMIT.
- */
-rescind_status rescind_store_open(const char *root,
-                                  const rescind_store_options *options,
-                                  rescind_store **store);
-
-/**
- * Finishes the queued tasks, stops the worker and frees the handle, whatever it returns. It does not
- * wait for a drain. No other call on the store may be running.
- */
-rescind_status rescind_store_close(rescind_store *store);
 
 /**
  * What this open found.
@@ -1483,131 +1643,6 @@ rescind_status rescind_store_unfinished(const rescind_store *store,
  * Errors: RESCIND_ERR_DAMAGED, with the file and offset.
  */
 rescind_status rescind_store_verify(const rescind_store *store);
-
-/**
- * Begins a transaction, and reserves the room that its abort will need. `xid` may be null.
- * Errors: RESCIND_ERR_FULL.
- */
-rescind_status rescind_store_begin(const rescind_store *store,
-                                   rescind_transaction **transaction,
-                                   uint64_t *xid);
-
-/**
- * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
- * can reach the disk; any number of appends can share one flush.
- * Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;
- * RESCIND_ERR_UNDO_PENDING if a key must first be settled; RESCIND_ERR_LIMIT.
- */
-rescind_status rescind_transaction_append(rescind_transaction *transaction,
-                                          const rescind_undo_new_record *record,
-                                          uint64_t *position);
-
-/**
- * Makes the log durable up to `position`. Callers that wait together share one sync.
- */
-rescind_status rescind_store_flush(const rescind_store *store, uint64_t position);
-
-/**
- * How many records a rollback would apply: a measure for choosing whether to wait.
- */
-rescind_status rescind_transaction_records(rescind_transaction *transaction, uint64_t *records);
-
-/**
- * Marks a point that this transaction can be rolled back to, any number of times.
- */
-rescind_status rescind_transaction_savepoint(rescind_transaction *transaction, uint64_t *savepoint);
-
-/**
- * Undoes everything since the savepoint. Until that is finished, the transaction takes no new work
- * and cannot commit.
- * Errors: RESCIND_ERR_UNDO_PENDING if your own records are among it: get them with
- * `rescind_transaction_pull`. RESCIND_ERR_UNRESTORED if an inverse failed: call again, or roll back.
- */
-rescind_status rescind_transaction_rollback_to(rescind_transaction *transaction,
-                                               uint64_t savepoint);
-
-/**
- * Your next records for an unfinished `rescind_transaction_rollback_to`.
- * Errors: RESCIND_ERR_NOT_READY while an earlier batch is unconfirmed.
- */
-rescind_status rescind_transaction_pull(rescind_transaction *transaction,
-                                        size_t budget_records,
-                                        rescind_batch *batch);
-
-/**
- * Commits, and frees the handle whatever it returns. After any error but
- * RESCIND_ERR_OUTCOME_UNKNOWN, the transaction is rolled back.
- */
-rescind_status rescind_transaction_commit(rescind_transaction *transaction);
-
-/**
- * Aborts, which takes constant time and cannot fail, and frees the handle. With `wait`, returns when
- * the files are right for every program.
- * Errors, only from waiting: RESCIND_ERR_UNRESTORED if an inverse failed; RESCIND_ERR_UNDO_PENDING
- * if you have records to pull.
- */
-rescind_status rescind_transaction_rollback(rescind_transaction *transaction,
-                                            bool wait);
-
-/**
- * Leaves the decision to whoever names the GID, in any process. Frees the handle only on success;
- * after an error, go on or roll back.
- * Errors: RESCIND_ERR_DUPLICATE_GID, RESCIND_ERR_GID_TOO_LONG.
- */
-rescind_status rescind_transaction_prepare(rescind_transaction *transaction,
-                                           const void *gid,
-                                           size_t gid_bytes);
-
-/**
- * Commits a prepared transaction.
- * Errors: RESCIND_ERR_NOT_FOUND if none has that GID, as when another caller has just finished it.
- */
-rescind_status rescind_store_commit_prepared(const rescind_store *store,
-                                             const void *gid,
-                                             size_t gid_bytes);
-
-/**
- * Aborts a prepared transaction.
- * Errors: RESCIND_ERR_NOT_FOUND, and those of waiting in `rescind_transaction_rollback`.
- */
-rescind_status rescind_store_rollback_prepared(const rescind_store *store,
-                                               const void *gid,
-                                               size_t gid_bytes,
-                                               bool wait);
-
-/**
- * Your next pending records in one of the RESCIND_SCOPE_*. Apply them, confirm, and pull again until
- * the count is 0. After a crash a record may be offered again, newest first as before.
- * Errors: RESCIND_ERR_NOT_READY while the records are in a batch that someone has not confirmed;
- * RESCIND_ERR_STATE for a transaction that has not aborted.
- */
-rescind_status rescind_store_pull(const rescind_store *store,
-                                  uint32_t scope,
-                                  uint64_t which,
-                                  size_t budget_records,
-                                  rescind_batch *batch);
-
-/**
- * Says that the batch's first `applied` records are undone, as durably as the store is. The rest stay
- * pending. Empties the batch, whatever it returns.
- */
-rescind_status rescind_batch_confirm(rescind_batch *batch,
-                                     size_t applied);
-
-/**
- * Undoes every pending file operation, and tries again those that failed before.
- * Errors: RESCIND_ERR_UNRESTORED if an inverse failed; the others have still run.
- * RESCIND_ERR_UNDO_PENDING if the files are done and you have records to pull.
- */
-rescind_status rescind_store_drain(const rescind_store *store);
-
-/**
- * Runs the queued tasks, then undoes up to `budget_records` of file operations. `*more` says whether
- * to call again. An inverse that fails is left for `rescind_store_drain` to report.
- */
-rescind_status rescind_store_step(const rescind_store *store,
-                                  size_t budget_records,
-                                  bool *more);
 
 /* ================================================================================================
  * store: without blocking
@@ -1719,6 +1754,11 @@ rescind_status rescind_store_drain_async(const rescind_store *store, rescind_tas
  * undo it; RESCIND_ERR_UNRESTORED if earlier undo on the path has failed. A failed operation changes
  * nothing, and the transaction goes on.
  */
+
+/**
+ * The longest path, without its NUL: as given, and also from the root with its links resolved.
+ */
+#define RESCIND_MAX_PATH_BYTES 4095
 
 /**
  * Makes `path`, which must not exist, holding `data`, with exactly `mode`.
