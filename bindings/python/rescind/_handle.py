@@ -50,8 +50,8 @@ def check(status: int, paths_of: Callable[[int], tuple[Path, ...]] = lambda _: (
     if status == Status.UNRESTORED:
         message += "; remove the cause and drain, or keep what is there with Store.abandon"
     if status == Status.IO:
-        given = [os.fspath(each) for each in paths_of(failure.operation)]
-        first, second = (given or [path])[0], given[1] if len(given) > 1 else None
+        given: list[str | bytes | None] = [os.fspath(each) for each in paths_of(failure.operation)]
+        first, second = [*(given or [path]), None][:2]
         raise OSError(failure.system_error, _PATH_AND_NUMBER.sub("", message), first, None, second)
     error = exception(status, message)
     if isinstance(error, Error):
