@@ -7,5 +7,7 @@ FUZZ_TARGETS := $(patsubst fuzz/fuzz_targets/%.rs,%,$(wildcard fuzz/fuzz_targets
 
 fuzz: $(addprefix fuzz-,$(FUZZ_TARGETS))
 
+# A sequence of calls needs long inputs, which libFuzzer would otherwise take hours to reach.
+fuzz-c_calls: FUZZ_FLAGS = -len_control=0 -max_len=2048
 fuzz-%:
-	$(CARGO) +nightly fuzz run $* -- -max_total_time=$(SECONDS) -timeout=30
+	$(CARGO) +nightly fuzz run $* -- -max_total_time=$(SECONDS) -timeout=30 $(FUZZ_FLAGS)
