@@ -172,7 +172,7 @@ impl<'a> Batch<'_, 'a> {
             staged = planner.staged;
             match (planned, step) {
                 (Ok(()), None) => return Ok(()),
-                (Ok(()), Some(step)) if !has_synced && self.displaces_own_work(&step)? => {
+                (Ok(()), Some(step)) if !has_synced && self.exchanges_own_work(&step)? => {
                     drop(held);
                     self.finish_round()?;
                     self.writer.unsynced.sync(engine)?;
@@ -206,16 +206,15 @@ impl<'a> Batch<'_, 'a> {
         if self.writer.unsynced.has_names { self.writer.unsynced.sync(self.engine) } else { Ok(()) }
     }
 
-    /// An exchange's record describes the file that it displaces, so that must be on the disk first.
-    fn displaces_own_work(&self, step: &Step<'_>) -> Result<bool> {
-        match step.keys.last() {
-            Some(&key)
-                if self.engine.is_power && matches!(step.inverse()?, Inverse::Exchange(..)) =>
-            {
-                Ok(self.engine.owner(key, Family::Files)?.is_some())
+    /// An exchange's record describes its two files, so earlier changes to them must be on the disk.
+    fn exchanges_own_work(&self, step: &Step<'_>) -> Result<bool> {
+        let is_exchange = self.engine.is_power && matches!(step.inverse()?, Inverse::Exchange(..));
+        for &key in step.keys.iter().filter(|_| is_exchange) {
+            if self.engine.owner(key, Family::Files)?.is_some() {
+                return Ok(true);
             }
-            _ => Ok(false),
         }
+        Ok(false)
     }
 
     /// Changes in place may share a round: each restores what was there when the round began.

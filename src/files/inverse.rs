@@ -48,8 +48,8 @@ impl Identity {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Likeness {
-    /// The hash of the first file's contents if the transaction made it, and otherwise 0.
-    pub new_contents: u64,
+    /// The hash of the first file's contents, or 0.
+    pub first_contents: u64,
     /// These are the second file's.
     size_bytes: u64,
     seconds: i64,
@@ -60,12 +60,12 @@ pub(super) struct Likeness {
 impl Likeness {
     pub const EXACT: usize = 3;
 
-    pub fn of(displaced: &Stat, new_contents: u64) -> Self {
+    pub fn of(displaced: &Stat, first_contents: u64) -> Self {
         // A directory's size is the file system's own affair.
         let is_directory = displaced.file_type == FileType::Directory;
         let size_bytes = if is_directory { 0 } else { displaced.size_bytes };
         let ((seconds, nanoseconds), mode) = (displaced.modified, displaced.mode);
-        Self { new_contents, size_bytes, seconds, nanoseconds, mode }
+        Self { first_contents, size_bytes, seconds, nanoseconds, mode }
     }
 
     /// How far a file agrees with the second. Some archives keep only whole seconds.

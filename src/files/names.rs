@@ -8,16 +8,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use smallvec::smallvec;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::inverse::{Inverse, Likeness, Place};
 use super::keys;
 use super::resolve::{Ending, Found, Stop, check_text};
 use super::step::{Action, Keys, Planner, Step, Then, irreversible};
 use super::values::check_mode;
-use crate::store::disk::{Change, Errno, FileType, Stat};
+use crate::store::disk::{Change, Errno, File, FileType, Open, Stat};
 use crate::store::{DIRECTORY, Error, Result};
 
 const STICKY: u32 = 0o1000;
+/// A rename over another file reads this much, so that a copy of the root can tell the two apart.
+const MOST_HASHED_BYTES: u64 = 16 << 10;
 
 impl<'a> Planner<'_, 'a> {
     /// The system looks at a directory's permissions before most other objections.
@@ -218,7 +221,10 @@ impl<'a> Planner<'_, 'a> {
                 to: held.path,
                 name_keys: smallvec![from.name_key()],
             };
-            let (places, likeness) = ([from.place(), to.place()], Likeness::of(&displaced, 0));
+            let (places, likeness) = (
+                [from.place(), to.place()],
+                Likeness::of(&displaced, self.hash_if_small(&from, &stat)),
+            );
             self.moves(keys, Inverse::Exchange(places, [identity, other], likeness)).then =
                 Some(then);
         } else {
@@ -226,6 +232,17 @@ impl<'a> Planner<'_, 'a> {
         }
         self.touched.extend([from, to]);
         Ok(())
+    }
+
+    /// The hash of a small file's contents, or else 0.
+    fn hash_if_small(&self, found: &Found, stat: &Stat) -> u64 {
+        if stat.file_type != FileType::Regular || stat.size_bytes > MOST_HASHED_BYTES {
+            return 0;
+        }
+        let (disk, mut contents) = (&self.engine.disk, std::vec![0; stat.size_bytes as usize]);
+        let file = File::open(disk, found.parent.fd, found.name(), Open::Read);
+        let read = file.and_then(|file| disk.read(file.fd, 0, &mut contents));
+        read.map_or(0, |count| xxh3_64(&contents[..count]))
     }
 
     /// The objections that the system raises first, in its order.

@@ -180,7 +180,7 @@ impl Tree<'_> {
             (Inverse::Exchange(_, _, likeness), [None, Some(second)]) if !was_made => {
                 let resemblance = likeness.resemblance(&second.stat);
                 let is_displaced = resemblance == Likeness::EXACT
-                    || (resemblance > 0 && !self.holds(&second, likeness.new_contents)?);
+                    || (resemblance > 0 && !self.holds(&second, likeness.first_contents)?);
                 [None, is_displaced.then_some(second)]
             }
             _ => [None, None],
@@ -213,16 +213,16 @@ impl Tree<'_> {
         [placed, displaced]: &[Identity; 2],
         likeness: &Likeness,
     ) -> Io<Ordering> {
-        let mut is_new = [false; 2];
-        for (is_new, file) in is_new.iter_mut().zip(files).filter(|_| placed.is_new) {
-            *is_new = self.holds(file, likeness.new_contents)?;
-        }
+        let contents = likeness.first_contents;
+        let is_placed = [self.holds(files[0], contents)?, self.holds(files[1], contents)?];
         // A snapshot keeps inodes and birth times.
         let is_same = |file: &RealFile| file.stat.born != 0 && displaced.may_be(&file.stat);
-        let evidence =
-            |at: usize| (is_same(files[at]), is_new[1 - at], likeness.resemblance(&files[at].stat));
-        // Between two files with the same contents and time, either answer will do.
-        Ok(evidence(0).cmp(&evidence(1)).then(is_new[0].cmp(&false)))
+        let evidence = |at: usize| {
+            (is_same(files[at]), is_placed[1 - at], likeness.resemblance(&files[at].stat))
+        };
+        // A new file takes after the old one. With the same contents and time, either will do.
+        let are_alike = placed.is_new && is_placed[0];
+        Ok(evidence(0).cmp(&evidence(1)).then(are_alike.cmp(&false)))
     }
 
     fn holds(&self, file: &RealFile, contents_hash: u64) -> Io<bool> {

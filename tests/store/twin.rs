@@ -124,7 +124,14 @@ impl Twins {
                 if let (Err(error), Err(expected), true) =
                     (&result, expected, ops.get(failed).is_some_and(has_one_errno))
                 {
-                    assert_eq!(error.errno(), expected.raw_os_error());
+                    // XFS says EEXIST of a directory that is not empty, as POSIX allows.
+                    let is_same = matches!(ops[failed], Op::Rename(..))
+                        && (error.errno(), expected.raw_os_error())
+                            == (Some(libc::ENOTEMPTY), Some(libc::EEXIST));
+                    assert!(
+                        is_same || error.errno() == expected.raw_os_error(),
+                        "{error}; {expected}"
+                    );
                 }
             }
         }
