@@ -36,8 +36,6 @@ struct Header {
 }
 
 assert_eq_size!(Header, [u8; 128]);
-// The largest index takes 16 GB.
-assert_eq_size!(usize, u64);
 
 /// The lengths of the arrays, which follow the header in this order.
 #[derive(Clone, Copy)]
@@ -51,7 +49,7 @@ struct Geometry {
 impl Geometry {
     #[inline]
     const fn of(buffer_count: u32) -> Result<Self, Error> {
-        if buffer_count > Index::MAX_BUFFERS {
+        if buffer_count > Index::MAX_BUFFERS || buffer_count as usize > isize::MAX as usize / 17 {
             return Err(Error::new(ErrorKind::Limit, "the pool is too large to index"));
         }
         Ok(Self::unchecked(buffer_count))
