@@ -2,7 +2,6 @@
 
 import random
 import re
-import subprocess
 from pathlib import Path
 
 from cluster import Failed
@@ -188,19 +187,14 @@ class FilesTest(ExtensionCase):
         self.assertEqual((first.receive(), second.receive()), ("", ""))
         self.assert_agree("b")
 
-    def test_a_commit_that_the_store_cannot_write_is_finished_by_another_backend(self):
+    def test_a_failed_sync_in_commit_leaves_files_and_tables_agreeing(self):
         self.hold_worker()
-        session = self.session()
-        backend = session.sql("SELECT pg_backend_pid()")
-        session.send(f"BEGIN; {add('a')} SET LOCAL interrupter.pause_at = 'before commit'; COMMIT")
-        self.wait_for_sql("TABLE t", "a")
-        # From here on, every write of that backend to a file fails.
-        limit = ["prlimit", "--fsize=0", f"--pid={backend}"]
-        subprocess.run(limit, check=True, **self.sandbox.process_options())
-        (self.server.data / "resume").touch()
-        self.assertRegex(session.receive(), "WARNING: .*File too large")
-        self.assertEqual(self.sql("SELECT phase FROM rescind.unfinished"), "prepared")
-        self.assert_agree("a")
+        commit = "BEGIN; {} SET LOCAL interrupter.break_log_at = '{}'; COMMIT"
+        self.refused(commit.format(add("a"), "before pre-commit"), "a sync failed")
+        self.assert_agree()
+        output = self.sql(commit.format(add("b"), "before commit"))
+        self.assertRegex(output, "WARNING: .*a sync failed")
+        self.assert_agree("b")
 
     def test_many_sessions_on_few_files(self):
         script = self.sandbox.root() / "script"

@@ -17,10 +17,10 @@ class RefusalsTest(ExtensionCase):
             rescind.symlink('.rescind/lock', 'lock')""")
         before = tree(outside)
         through = [f"../{outside.name}/f", "absolute/f", "relative/f", "store/lock", ".rescind"]
-        calls = ["read('{}')", "list('{}')", "getxattr('{}', 'user.a')", "write('{}', 0, 'x')"]
+        calls = ["read('{}')", "listdir('{}')", "getxattr('{}', 'user.a')", "write('{}', 0, 'x')"]
         cases = [call.format(path) for call in calls for path in [*through, "file", "lock"]]
         cases += [f"stat('{path}')" for path in [*through, "relative/", "store/"]]
-        cases += [f"list('{path}')" for path in ["..", "absolute", "relative", "store"]]
+        cases += [f"listdir('{path}')" for path in ["..", "absolute", "relative", "store"]]
         for case in cases:
             self.refused(f"\\set VERBOSITY sqlstate\nSELECT rescind.{case}", "42501")
         self.refused(f"SELECT rescind.read('{outside}/f')", "relative to the root")
@@ -42,7 +42,7 @@ class RefusalsTest(ExtensionCase):
             ("write('a', -1, 'x')", "negative"),
             ("read('a', 0, -1)", "negative"),
             ("read('pipe')", "not a regular file"),
-            ("list('a')", "Not a directory"),
+            ("listdir('a')", "Not a directory"),
             ("abandon('a')", "no undo is failing"),
         ]:
             self.refused(f"SELECT rescind.{call}", message)

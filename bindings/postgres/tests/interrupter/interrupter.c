@@ -2,7 +2,8 @@
  *
  * Preload it ahead of rescind_files. `SET interrupter.kill_at = 'after pre-commit'` kills the
  * backend once the extension has handled that event; `interrupter.pause_at` waits there until
- * the file `resume` appears in the data directory. */
+ * the file `resume` appears in the data directory; from `interrupter.break_log_at` on, that
+ * backend's syncs of the store's log fail. */
 #include "postgres.h"
 
 #include <signal.h>
@@ -15,13 +16,28 @@
 
 PG_MODULE_MAGIC;
 
-static char *kill_at, *pause_at;
+static char *kill_at, *pause_at, *break_log_at;
+
+/* A pipe cannot be synced. */
+static void break_log(void) {
+    int ends[2];
+
+    if (pipe(ends) != 0) abort();
+    for (int fd = 0; fd < 1024; fd++) {
+        char link[32], target[MAXPGPATH] = "";
+
+        snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+        if (readlink(link, target, sizeof target - 1) > 0 && strstr(target, "/.rescind/log"))
+            dup2(ends[1], fd);
+    }
+}
 
 static void reach(const char *side, const char *event) {
     char step[64];
 
     snprintf(step, sizeof step, "%s %s", side, event);
     if (strcmp(step, kill_at) == 0) raise(SIGKILL);
+    if (strcmp(step, break_log_at) == 0) break_log();
     if (strcmp(step, pause_at) == 0)
         while (unlink("resume") != 0) pg_usleep(1000);
 }
@@ -55,6 +71,8 @@ void _PG_init(void) {
                                NULL, NULL);
     DefineCustomStringVariable("interrupter.pause_at", "", NULL, &pause_at, "", PGC_USERSET, 0,
                                NULL, NULL, NULL);
+    DefineCustomStringVariable("interrupter.break_log_at", "", NULL, &break_log_at, "", PGC_USERSET,
+                               0, NULL, NULL, NULL);
     RegisterXactCallback(on_transaction, "after");
     ProcessUtility_hook = on_utility;
 }
