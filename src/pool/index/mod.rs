@@ -49,6 +49,7 @@ struct Geometry {
 impl Geometry {
     #[inline]
     const fn of(buffer_count: u32) -> Result<Self, Error> {
+        // Only a 32-bit machine reaches the second bound. A large index takes under 17 bytes a buffer.
         if buffer_count > Index::MAX_BUFFERS || buffer_count as usize > isize::MAX as usize / 17 {
             return Err(Error::new(ErrorKind::Limit, "the pool is too large to index"));
         }
