@@ -25,7 +25,7 @@ SONAME := librescind.so.0
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
 LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_core.a
 
-.PHONY: all header install test test-rust test-header test-python soak clean
+.PHONY: all header install test test-rust test-loom test-musl test-header test-python soak clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -85,10 +85,18 @@ test: test-rust test-header test-c test-python
 test-rust:
 	$(CARGO) test
 
-# Every interleaving of the buffer index's updates. Another cfg, so another target folder.
+# Every interleaving of the buffer index's updates, and of the store's mutex. Another cfg, so another target folder.
 test-loom:
 	RUSTFLAGS="--cfg loom" $(CARGO) test --lib --no-default-features \
 	    --target-dir $(CARGO_TARGET_DIR)/loom model_check
+
+# Real kills, with processes of two C libraries in one store. MUSL_CARGO is a cargo that has the target.
+MUSL_CARGO ?= $(CARGO)
+test-musl: STORE_TESTS = test --no-default-features --features std --test store
+test-musl:
+	RESCIND_OTHER_BUILD=$$($(MUSL_CARGO) $(STORE_TESTS) --target $$(uname -m)-unknown-linux-musl --no-run \
+	    --target-dir $(abspath $(CARGO_TARGET_DIR))/musl --message-format json | \
+	    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p') $(CARGO) $(STORE_TESTS) -- --ignored another_c_library
 
 test-header: build/rescind.h
 	@cmp -s $< include/rescind.h || { echo 'include/rescind.h is stale: run make header' >&2; exit 1; }

@@ -27,6 +27,7 @@ mod header {
         "store_undo",
         "store_inspect",
         "store_async",
+        "store_wait",
         "files",
     ];
 

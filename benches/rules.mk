@@ -5,6 +5,7 @@ BENCHES := $(patsubst benches/%.c,%,$(wildcard benches/*.c))
 baselines_of = $(if $(wildcard c_tests/baselines/$(1).c),build/baselines/$(1)_o2.o build/baselines/$(1)_native.o)
 
 BENCH_BASELINES_index := $(call baselines_of,pool)
+BENCH_BASELINES_writers := $(call baselines_of,files)
 BENCH_LIBS_store := -ldb -lsqlite3
 
 .PHONY: bench plots

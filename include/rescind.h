@@ -184,6 +184,16 @@ typedef int32_t rescind_status;
 #define RESCIND_ERR_INTERNAL 27
 
 /**
+ * Waiting would never end, since the owner waits for this transaction. Roll it back.
+ */
+#define RESCIND_ERR_DEADLOCK 28
+
+/**
+ * You ended a wait.
+ */
+#define RESCIND_ERR_INTERRUPTED 29
+
+/**
  * Describes a status. The string is static, and never null. Any thread may call this.
  */
 const char *rescind_strerror(rescind_status status);
@@ -1240,7 +1250,7 @@ typedef struct {
    */
   uint64_t offset;
   /**
-   * For a conflict, the xid of the transaction that owns the key. Otherwise 0.
+   * For a conflict or a deadlock, the xid of the transaction that owns the key. Otherwise 0.
    */
   uint64_t owner;
   /**
@@ -1265,13 +1275,17 @@ const rescind_error *rescind_last_error(void);
  * and recovery return at once; before you next read or change a key, `pull` its pending records,
  * apply them and `confirm`. When idle, pull for any key.
  *
+ * Its processes may be in different containers and use different C libraries, but must run the same
+ * release. One that is stopped holds up those that need its keys, and rarely the others, until their
+ * timeout or interrupt.
+ *
  * Concurrency: calls on a store may run together. A transaction, a batch or a task is used by one
  * thread at a time. If killed, anywhere: the process's open transactions become aborted, its
  * unconfirmed batches are offered again, and a commit whose record was written has happened.
  * After fork: the child's calls on its parent's handles give RESCIND_ERR_FORKED and change nothing,
  * so the child opens its own store. Any call may give RESCIND_ERR_DAMAGED, and RESCIND_ERR_IO for a
  * full disk. After a sync fails, the call that needed it gives RESCIND_ERR_OUTCOME_UNKNOWN, and all
- * later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps up to 8 descriptors, and an open
+ * later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps up to 9 descriptors, and an open
  * transaction with file operations up to 14.
  */
 
@@ -1401,6 +1415,7 @@ rescind_status rescind_transaction_savepoint(rescind_transaction *transaction, u
  * and cannot commit.
  * Errors: RESCIND_ERR_UNDO_PENDING if your own records are among it: get them with
  * `rescind_transaction_pull`. RESCIND_ERR_UNRESTORED if an inverse failed: call again, or roll back.
+ * RESCIND_ERR_ARGUMENT for another transaction's savepoint.
  */
 rescind_status rescind_transaction_rollback_to(rescind_transaction *transaction,
                                                uint64_t savepoint);
@@ -1422,7 +1437,8 @@ rescind_status rescind_transaction_rollback(rescind_transaction *transaction,
 
 /**
  * Leaves the decision to whoever names the GID, in any process. Frees the handle only on success;
- * after an error, go on or roll back.
+ * after an error, go on or roll back. After RESCIND_ERR_OUTCOME_UNKNOWN it may be prepared, and a
+ * rollback only frees the handle.
  * Errors: RESCIND_ERR_DUPLICATE_GID, RESCIND_ERR_GID_TOO_LONG.
  */
 rescind_status rescind_transaction_prepare(rescind_transaction *transaction,
@@ -1652,7 +1668,8 @@ rescind_status rescind_store_verify(const rescind_store *store);
  * your tasks. With RESCIND_OPEN_NO_WORKER, call `rescind_store_step` instead of waiting.
  *
  * A transaction's tasks run in the order that they were made. While one is unfinished, its
- * blocking calls give RESCIND_ERR_NOT_READY. Calls that free a handle do so here too, at once.
+ * blocking calls give RESCIND_ERR_NOT_READY. Calls that free a handle do so here too, at once. A task
+ * that is long, or waits, lets other transactions' tasks go ahead, unless there is no worker.
  */
 
 /**
@@ -1741,6 +1758,78 @@ rescind_status rescind_batch_confirm_async(rescind_batch *batch,
 rescind_status rescind_store_drain_async(const rescind_store *store, rescind_task **task);
 
 /* ================================================================================================
+ * store: waiting
+ *
+ * By default nothing waits for another transaction: a call gives RESCIND_ERR_CONFLICT or
+ * RESCIND_ERR_NOT_READY at once. With a timeout it waits first. Waiters are served in turn, and an
+ * owner that dies releases them. A call may also wait for another process that holds one of the
+ * store's locks, which is for long only if that process is stopped. Any wait can be interrupted.
+ */
+
+/**
+ * From now on, a call on this thread that waits asks `interrupt` at least every 20 ms, and at once
+ * after a signal's handler has run. When that gives true, the call gives RESCIND_ERR_INTERRUPTED.
+ * In a wait for a key, `blocker` is the xid of the transaction in the way. `interrupt` may then block, so
+ * that you can wait in your own lock manager, and may use the store, though not the transaction that
+ * waits. Otherwise `blocker` is 0, and it must not use a store. It must not leave by longjmp. Null
+ * removes it.
+ */
+void rescind_set_interrupt(bool (*interrupt)(void *context, uint64_t blocker),
+                           void *context);
+
+/**
+ * Lets each later call of the transaction wait so long for the owners of its keys. It then gives
+ * RESCIND_ERR_CONFLICT, or RESCIND_ERR_NOT_READY if it was waiting for a stopped process. If waiting
+ * could never end, it gives RESCIND_ERR_DEADLOCK at once. The default is 0.
+ */
+rescind_status rescind_transaction_set_timeout(rescind_transaction *transaction,
+                                               uint64_t timeout_ms);
+
+/**
+ * Waits until no open or prepared transaction owns one of your keys, and keeps it for the next
+ * `rescind_transaction_append`. That never waits itself, since its record would then be out of date:
+ * reserve, settle, read, and then append.
+ * Errors: RESCIND_ERR_CONFLICT once the timeout has run out; RESCIND_ERR_DEADLOCK.
+ */
+rescind_status rescind_transaction_reserve(rescind_transaction *transaction,
+                                           uint64_t key);
+
+/**
+ * See `rescind_transaction_reserve`.
+ */
+rescind_status rescind_transaction_reserve_async(rescind_transaction *transaction,
+                                                 uint64_t key,
+                                                 rescind_task **task);
+
+/**
+ * `rescind_store_pull`, but waits so long for a batch that someone has not confirmed. The drain gives
+ * way to a caller who needs a key.
+ */
+rescind_status rescind_store_pull_within(const rescind_store *store,
+                                         uint32_t scope,
+                                         uint64_t which,
+                                         size_t budget_records,
+                                         uint64_t timeout_ms,
+                                         rescind_batch *batch);
+
+/**
+ * See `rescind_store_pull_within`. The poll that finds the task done fills `batch`.
+ */
+rescind_status rescind_store_pull_async(const rescind_store *store,
+                                        uint32_t scope,
+                                        uint64_t which,
+                                        size_t budget_records,
+                                        uint64_t timeout_ms,
+                                        rescind_batch *batch,
+                                        rescind_task **task);
+
+/**
+ * Makes any wait of the task, now or later, give RESCIND_ERR_INTERRUPTED. Work that need not wait goes
+ * on to its end, so poll the task to learn what happened.
+ */
+rescind_status rescind_task_interrupt(rescind_task *task);
+
+/* ================================================================================================
  * files: file operations that roll back
  *
  * They change real files beneath the store's root, in place, so other programs see them before
@@ -1761,7 +1850,12 @@ rescind_status rescind_store_drain_async(const rescind_store *store, rescind_tas
 #define RESCIND_MAX_PATH_BYTES 4095
 
 /**
- * Makes `path`, which must not exist, holding `data`, with exactly `mode`.
+ * As the mode of a new file: what `open` would give it, by the umask or the directory's default ACL.
+ */
+#define RESCIND_DEFAULT_MODE 4294967295
+
+/**
+ * Makes `path`, which must not exist, holding `data`, with exactly `mode`, or RESCIND_DEFAULT_MODE.
  */
 #define RESCIND_FILE_CREATE 1
 
@@ -1832,6 +1926,12 @@ rescind_status rescind_store_drain_async(const rescind_store *store, rescind_tas
 #define RESCIND_FILE_REMOVEXATTR 14
 
 /**
+ * Keeps every other transaction from changing the file `path`, or from making it if it is missing,
+ * until this one ends. It is then safe to read the file, and to change it by what was read.
+ */
+#define RESCIND_FILE_LOCK 15
+
+/**
  * One operation. Its kind says which fields count; leave the others zero.
  */
 typedef struct {
@@ -1880,7 +1980,7 @@ rescind_status rescind_store_settle_async(const rescind_store *store,
 
 /**
  * Gives up on the undo that keeps failing at or beneath a path, as RESCIND_ERR_UNRESTORED named it,
- * and leaves what is there now. The files that the undo would have put back are kept, as
+ * and leaves what is there now. The files and bytes that the undo would have put back are kept, as
  * `.rescind/abandoned-*`.
  * Errors: RESCIND_ERR_NOT_FOUND if no inverse fails there.
  */

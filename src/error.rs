@@ -62,10 +62,14 @@ pub enum ErrorKind {
     Forked = 26,
     /// A fault in rescind itself.
     Internal = 27,
+    /// Waiting would never end, since the owner waits for this transaction. Roll it back.
+    Deadlock = 28,
+    /// The host ended a wait.
+    Interrupted = 29,
 }
 
 /// Indexed by status.
-const MESSAGES: [&CStr; ErrorKind::Internal as usize + 1] = [
+const MESSAGES: [&CStr; ErrorKind::Interrupted as usize + 1] = [
     c"success",
     c"an argument is null or out of range",
     c"memory is not aligned as the call requires",
@@ -94,6 +98,8 @@ const MESSAGES: [&CStr; ErrorKind::Internal as usize + 1] = [
     c"the kernel or file system lacks a feature that the store needs",
     c"the handle belongs to the process that opened it",
     c"a fault in rescind itself",
+    c"transactions are waiting for each other",
+    c"a wait was interrupted",
 ];
 
 pub(crate) fn status_message(status: i32) -> &'static CStr {

@@ -16,6 +16,15 @@
 extern crate std;
 
 mod error;
+#[cfg(feature = "std")]
+mod os;
+/// The model check needs only the lock.
+#[cfg(all(loom, test, not(feature = "std")))]
+mod os {
+    #[allow(dead_code)]
+    mod lock;
+    mod lock_model;
+}
 mod prefetch;
 mod region;
 
@@ -32,9 +41,13 @@ pub mod store;
 mod ffi;
 
 pub use error::{Error, ErrorKind};
-#[cfg(feature = "std")]
-pub use files::open::{open, open_async};
 pub use region::{Line, Region};
+#[cfg(feature = "std")]
+pub use store::handle::{open, open_async};
+
+/// The piece that every store carries. The store knows it only as a [`store::face::Piece`].
+#[cfg(feature = "std")]
+type Pieces = files::Files;
 
 /// Runs the Rust examples of the README and the manual.
 #[cfg(all(doctest, feature = "std"))]

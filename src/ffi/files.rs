@@ -28,13 +28,20 @@ use super::store_async::{rescind_task, start};
 use super::store_transaction::rescind_transaction;
 use crate::Error;
 use crate::files::Operation;
+use crate::os::memory;
+use crate::store::Result;
 
 /// The longest path, without its NUL: as given, and also from the root with its links resolved.
 pub const RESCIND_MAX_PATH_BYTES: usize = 4095;
 
 const_assert_eq!(RESCIND_MAX_PATH_BYTES, crate::files::MAX_PATH_BYTES);
 
-/// Makes `path`, which must not exist, holding `data`, with exactly `mode`.
+/// As the mode of a new file: what `open` would give it, by the umask or the directory's default ACL.
+pub const RESCIND_DEFAULT_MODE: u32 = 0xFFFFFFFF;
+
+const_assert_eq!(RESCIND_DEFAULT_MODE, crate::files::DEFAULT_MODE);
+
+/// Makes `path`, which must not exist, holding `data`, with exactly `mode`, or RESCIND_DEFAULT_MODE.
 pub const RESCIND_FILE_CREATE: u32 = 1;
 /// Gives `path` the contents `data` in one step, as a new inode with the old one's mode, owner and
 /// attributes. A missing file is made, with mode 0666 less the umask.
@@ -63,6 +70,9 @@ pub const RESCIND_FILE_LINK: u32 = 12;
 pub const RESCIND_FILE_SETXATTR: u32 = 13;
 /// Removes the attribute `other` of `path`.
 pub const RESCIND_FILE_REMOVEXATTR: u32 = 14;
+/// Keeps every other transaction from changing the file `path`, or from making it if it is missing,
+/// until this one ends. It is then safe to read the file, and to change it by what was read.
+pub const RESCIND_FILE_LOCK: u32 = 15;
 
 /// One operation. Its kind says which fields count; leave the others zero.
 #[repr(C)]
@@ -89,29 +99,63 @@ struct Gathered<B> {
     bytes: [B; 3],
 }
 
-unsafe fn gather<'a, B: From<&'a [u8]>>(
-    operations: *const rescind_file_operation,
-    count: usize,
-) -> Result<SmallVec<[Gathered<B>; 1]>, Error> {
-    // SAFETY: the caller vouches for the array, and for what its operations point to.
-    let one = |raw: &rescind_file_operation| unsafe {
-        let other = match raw.kind {
-            RESCIND_FILE_RENAME | RESCIND_FILE_SYMLINK..=RESCIND_FILE_REMOVEXATTR => {
-                text(raw.other)?
-            }
-            RESCIND_FILE_CREATE..=RESCIND_FILE_RMDIR => b"",
-            _ => return Err(Error::argument("unknown kind of file operation")),
-        };
-        let bytes =
-            [text(raw.path)?, other, input_array(raw.data.cast(), raw.data_bytes)?].map(B::from);
-        Ok(Gathered { kind: raw.kind, numbers: (raw.mode, raw.offset, raw.uid, raw.gid), bytes })
-    };
-    // SAFETY: as above.
-    unsafe { input_array(operations, count)? }.iter().map(one).collect()
+/// A batch of one stays on the stack.
+fn with_room_for<T>(count: usize) -> Result<SmallVec<[T; 1]>> {
+    let mut items = Vec::new();
+    memory::grow(&mut items, if count > 1 { count } else { 0 }).map(|()| items.into())
 }
 
-fn operations_of<B: AsRef<[u8]>>(gathered: &[Gathered<B>]) -> SmallVec<[Operation<'_>; 1]> {
-    gathered.iter().map(Gathered::operation).collect()
+fn copied(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    memory::grow(&mut copy, bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}
+
+unsafe fn gather<'a, B>(
+    operations: *const rescind_file_operation,
+    count: usize,
+    keep: impl Fn(&'a [u8]) -> Result<B>,
+) -> Result<SmallVec<[Gathered<B>; 1]>> {
+    // SAFETY: the caller vouches for the array, and for what its operations point to.
+    let one = |raw: &rescind_file_operation| -> Result<_> {
+        unsafe {
+            let other = match raw.kind {
+                RESCIND_FILE_RENAME | RESCIND_FILE_SYMLINK..=RESCIND_FILE_REMOVEXATTR => {
+                    text(raw.other)?
+                }
+                RESCIND_FILE_CREATE..=RESCIND_FILE_RMDIR | RESCIND_FILE_LOCK => b"",
+                _ => return Err(Error::argument("unknown kind of file operation").into()),
+            };
+            let bytes = [
+                keep(text(raw.path)?)?,
+                keep(other)?,
+                keep(input_array(raw.data.cast(), raw.data_bytes)?)?,
+            ];
+            Ok(Gathered {
+                kind: raw.kind,
+                numbers: (raw.mode, raw.offset, raw.uid, raw.gid),
+                bytes,
+            })
+        }
+    };
+    // SAFETY: as above.
+    let (operations, mut gathered) =
+        (unsafe { input_array(operations, count)? }, with_room_for(count)?);
+    for (at, raw) in operations.iter().enumerate() {
+        // An error needs some memory too, however small the copies are.
+        if at % 256 == 255 {
+            memory::ask(0)?;
+        }
+        gathered.push(one(raw)?);
+    }
+    Ok(gathered)
+}
+
+fn operations_of<B: AsRef<[u8]>>(gathered: &[Gathered<B>]) -> Result<SmallVec<[Operation<'_>; 1]>> {
+    let mut operations = with_room_for(gathered.len())?;
+    operations.extend(gathered.iter().map(Gathered::operation));
+    Ok(operations)
 }
 
 impl<B: AsRef<[u8]>> Gathered<B> {
@@ -134,6 +178,7 @@ impl<B: AsRef<[u8]>> Gathered<B> {
             RESCIND_FILE_SYMLINK => Operation::Symlink { target: other, path },
             RESCIND_FILE_LINK => Operation::Link { existing: other, path },
             RESCIND_FILE_SETXATTR => Operation::Setxattr { path, name, value: data },
+            RESCIND_FILE_LOCK => Operation::Lock { path },
             _ => Operation::Removexattr { path, name },
         }
     }
@@ -150,7 +195,7 @@ pub unsafe extern "C" fn rescind_transaction_apply(
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
         rescind_transaction::get_mut(transaction)?
-            .apply(&operations_of(&gather::<&[u8]>(operations, count)?))
+            .apply(&operations_of(&gather(operations, count, Ok)?)?)
     })
 }
 
@@ -164,10 +209,11 @@ pub unsafe extern "C" fn rescind_transaction_apply_async(
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
-        let (transaction, copied) =
-            (rescind_transaction::get_mut(transaction)?, gather::<Vec<u8>>(operations, count)?);
+        let (transaction, gathered) =
+            (rescind_transaction::get_mut(transaction)?, gather(operations, count, copied)?);
         start(task, || {
-            Ok(transaction.run_async(move |transaction| transaction.apply(&operations_of(&copied))))
+            Ok(transaction
+                .run_async(move |transaction| transaction.apply(&operations_of(&gathered)?)))
         })
     })
 }
@@ -195,7 +241,7 @@ pub unsafe extern "C" fn rescind_store_settle_async(
 }
 
 /// Gives up on the undo that keeps failing at or beneath a path, as RESCIND_ERR_UNRESTORED named it,
-/// and leaves what is there now. The files that the undo would have put back are kept, as
+/// and leaves what is there now. The files and bytes that the undo would have put back are kept, as
 /// `.rescind/abandoned-*`.
 /// Errors: RESCIND_ERR_NOT_FOUND if no inverse fails there.
 #[unsafe(no_mangle)]

@@ -28,7 +28,7 @@ pub struct rescind_error {
     pub path: *const c_char,
     /// For damage, the byte offset in that file. Otherwise UINT64_MAX.
     pub offset: u64,
-    /// For a conflict, the xid of the transaction that owns the key. Otherwise 0.
+    /// For a conflict or a deadlock, the xid of the transaction that owns the key. Otherwise 0.
     pub owner: u64,
     /// For a batch of file operations, which one failed. Otherwise SIZE_MAX.
     pub operation: usize,

@@ -32,6 +32,8 @@ mod store_inspect;
 mod store_transaction;
 #[cfg(feature = "std")]
 mod store_undo;
+#[cfg(feature = "std")]
+mod store_wait;
 
 /// The core archive has no unwinder and no C library to report through, so it traps.
 #[cfg(rescind_core_archive)]

@@ -72,6 +72,10 @@ pub const RESCIND_ERR_UNSUPPORTED: rescind_status = 25;
 pub const RESCIND_ERR_FORKED: rescind_status = 26;
 /// A fault in rescind itself.
 pub const RESCIND_ERR_INTERNAL: rescind_status = 27;
+/// Waiting would never end, since the owner waits for this transaction. Roll it back.
+pub const RESCIND_ERR_DEADLOCK: rescind_status = 28;
+/// You ended a wait.
+pub const RESCIND_ERR_INTERRUPTED: rescind_status = 29;
 
 const_assert_eq!(RESCIND_ALIGNMENT, align_of::<crate::Line>());
 const_assert_eq!(RESCIND_ERR_ARGUMENT, ErrorKind::Argument as i32);
@@ -101,6 +105,8 @@ const_assert_eq!(RESCIND_ERR_IRREVERSIBLE, ErrorKind::Irreversible as i32);
 const_assert_eq!(RESCIND_ERR_UNSUPPORTED, ErrorKind::Unsupported as i32);
 const_assert_eq!(RESCIND_ERR_FORKED, ErrorKind::Forked as i32);
 const_assert_eq!(RESCIND_ERR_INTERNAL, ErrorKind::Internal as i32);
+const_assert_eq!(RESCIND_ERR_DEADLOCK, ErrorKind::Deadlock as i32);
+const_assert_eq!(RESCIND_ERR_INTERRUPTED, ErrorKind::Interrupted as i32);
 
 /// Describes a status. The string is static, and never null. Any thread may call this.
 #[unsafe(no_mangle)]

@@ -7,13 +7,17 @@
 //! and recovery return at once; before you next read or change a key, `pull` its pending records,
 //! apply them and `confirm`. When idle, pull for any key.
 //!
+//! Its processes may be in different containers and use different C libraries, but must run the same
+//! release. One that is stopped holds up those that need its keys, and rarely the others, until their
+//! timeout or interrupt.
+//!
 //! Concurrency: calls on a store may run together. A transaction, a batch or a task is used by one
 //! thread at a time. If killed, anywhere: the process's open transactions become aborted, its
 //! unconfirmed batches are offered again, and a commit whose record was written has happened.
 //! After fork: the child's calls on its parent's handles give RESCIND_ERR_FORKED and change nothing,
 //! so the child opens its own store. Any call may give RESCIND_ERR_DAMAGED, and RESCIND_ERR_IO for a
 //! full disk. After a sync fails, the call that needed it gives RESCIND_ERR_OUTCOME_UNKNOWN, and all
-//! later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps up to 8 descriptors, and an open
+//! later writes RESCIND_ERR_REOPEN_NEEDED. An open store keeps up to 9 descriptors, and an open
 //! transaction with file operations up to 14.
 
 use core::ffi::c_char;

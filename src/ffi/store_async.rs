@@ -5,7 +5,8 @@
 //! your tasks. With RESCIND_OPEN_NO_WORKER, call `rescind_store_step` instead of waiting.
 //!
 //! A transaction's tasks run in the order that they were made. While one is unfinished, its
-//! blocking calls give RESCIND_ERR_NOT_READY. Calls that free a handle do so here too, at once.
+//! blocking calls give RESCIND_ERR_NOT_READY. Calls that free a handle do so here too, at once. A task
+//! that is long, or waits, lets other transactions' tasks go ahead, unless there is no worker.
 
 use core::ffi::{c_int, c_void};
 use core::pin::Pin;
@@ -18,14 +19,20 @@ use super::last_error::run;
 use super::status::rescind_status;
 use super::store::rescind_store;
 use super::store_transaction::rescind_transaction;
-use super::store_undo::{rescind_batch, take_batch};
-use crate::store::{Result, Savepoint, Task};
+use super::store_undo::{batch_of, rescind_batch, take_batch};
+use crate::store::{Batch, Result, Savepoint, Task};
 
 /// Work that the store is doing.
 pub struct rescind_task;
 
 impl Handle for rescind_task {
-    type Value = Task<()>;
+    type Value = AnyTask;
+}
+
+pub(super) enum AnyTask {
+    Plain(Task<()>),
+    /// With the place for its batch.
+    Pull(Task<Option<Batch>>, *mut rescind_batch),
 }
 
 /// Starts work only once there is a place for its task.
@@ -34,7 +41,7 @@ pub(super) unsafe fn start(
     work: impl FnOnce() -> Result<Task<()>>,
 ) -> Result<()> {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { output(task)? }.write(rescind_task::new(work()?));
+    unsafe { output(task)? }.write(rescind_task::new(AnyTask::Plain(work()?)));
     Ok(())
 }
 
@@ -60,8 +67,13 @@ pub unsafe extern "C" fn rescind_task_poll(
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
         let done = output(done)?.write(false);
-        let polled =
-            Pin::new(rescind_task::get_mut(task)?).poll(&mut Context::from_waker(Waker::noop()));
+        let context = &mut Context::from_waker(Waker::noop());
+        let polled = match rescind_task::get_mut(task)? {
+            AnyTask::Plain(task) => Pin::new(task).poll(context),
+            AnyTask::Pull(task, place) => {
+                Pin::new(task).poll(context).map_ok(|batch| place.write(batch_of(batch)))
+            }
+        };
         let Poll::Ready(result) = polled else { return Ok(()) };
         *done = true;
         drop(rescind_task::take(task)?);
@@ -121,8 +133,7 @@ pub unsafe extern "C" fn rescind_transaction_rollback_to_async(
     run(|| unsafe {
         let transaction = rescind_transaction::get_mut(transaction)?;
         start(task, || {
-            Ok(transaction
-                .rollback_to_async(Savepoint { xid: transaction.xid(), position: savepoint }))
+            Ok(transaction.rollback_to_async(Savepoint::from_number(transaction.xid(), savepoint)))
         })
     })
 }

@@ -88,7 +88,7 @@ pub unsafe extern "C" fn rescind_transaction_savepoint(
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
-        output(savepoint)?.write(rescind_transaction::get_mut(transaction)?.savepoint()?.position);
+        output(savepoint)?.write(rescind_transaction::get_mut(transaction)?.savepoint()?.number());
         Ok(())
     })
 }
@@ -97,6 +97,7 @@ pub unsafe extern "C" fn rescind_transaction_savepoint(
 /// and cannot commit.
 /// Errors: RESCIND_ERR_UNDO_PENDING if your own records are among it: get them with
 /// `rescind_transaction_pull`. RESCIND_ERR_UNRESTORED if an inverse failed: call again, or roll back.
+/// RESCIND_ERR_ARGUMENT for another transaction's savepoint.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_transaction_rollback_to(
     transaction: *mut rescind_transaction,
@@ -105,7 +106,7 @@ pub unsafe extern "C" fn rescind_transaction_rollback_to(
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
         let transaction = rescind_transaction::get_mut(transaction)?;
-        transaction.rollback_to(Savepoint { xid: transaction.xid(), position: savepoint })
+        transaction.rollback_to(Savepoint::from_number(transaction.xid(), savepoint))
     })
 }
 
@@ -133,7 +134,8 @@ pub unsafe extern "C" fn rescind_transaction_rollback(
 }
 
 /// Leaves the decision to whoever names the GID, in any process. Frees the handle only on success;
-/// after an error, go on or roll back.
+/// after an error, go on or roll back. After RESCIND_ERR_OUTCOME_UNKNOWN it may be prepared, and a
+/// rollback only frees the handle.
 /// Errors: RESCIND_ERR_DUPLICATE_GID, RESCIND_ERR_GID_TOO_LONG.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_transaction_prepare(

@@ -41,13 +41,22 @@ pub struct rescind_batch {
 
 assert_eq_size!(rescind_batch, [u8; 24]);
 
-fn batch_of(batch: Option<Batch>) -> rescind_batch {
+pub(super) fn batch_of(batch: Option<Batch>) -> rescind_batch {
     let Some(batch) = batch else {
         return rescind_batch { records: ptr::null(), count: 0, lease: ptr::null_mut() };
     };
     // The records are on the heap, so they stay put when the batch is boxed.
     let (records, count) = (batch.records().as_ptr().cast(), batch.records().len());
     rescind_batch { records, count, lease: rescind_lease::new(batch) }
+}
+
+pub(super) fn scope_of(scope: u32, which: u64) -> Result<Scope, Error> {
+    match scope {
+        RESCIND_SCOPE_KEY => Ok(Scope::Key(which)),
+        RESCIND_SCOPE_TRANSACTION => Ok(Scope::Transaction(which)),
+        RESCIND_SCOPE_ANY => Ok(Scope::Any),
+        _ => Err(Error::argument("unknown scope")),
+    }
 }
 
 /// Empties the caller's struct, so that confirming twice is refused.
@@ -70,12 +79,7 @@ pub unsafe extern "C" fn rescind_store_pull(
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
-        let scope = match scope {
-            RESCIND_SCOPE_KEY => Scope::Key(which),
-            RESCIND_SCOPE_TRANSACTION => Scope::Transaction(which),
-            RESCIND_SCOPE_ANY => Scope::Any,
-            _ => Err(Error::argument("unknown scope"))?,
-        };
+        let scope = scope_of(scope, which)?;
         output(batch)?.write(batch_of(rescind_store::get(store)?.pull(scope, budget_records)?));
         Ok(())
     })

@@ -1,61 +1,220 @@
-//! The hold: `.rescind/hold-XID`, where a transaction's removed and not yet placed files wait.
+//! The hold: where a transaction's removed and not yet placed files wait, in `.rescind`.
+//!
+//! The first few are named `hold-XID.N`, which spares a small transaction the sync of a new
+//! directory. The rest are `hold-XID/N`.
+//! 1. An original leaves the hold only by being put back, or once no record can need it.
+//! 2. If the log may have lost records, an original that is left over is kept as `abandoned-XID-N`.
 
+use std::format;
+use std::string::String;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::vec::Vec;
 
-use super::directories::{Directories, Directory};
-use crate::store::disk::{Change, Errno, File, Io, Open};
-use crate::store::engine::Engine;
-use crate::store::error::Doing;
-use crate::store::writer::Writer;
-use crate::store::{DIRECTORY, Result};
+use super::paths::directories::{Directories, Directory};
+use super::records::inverse::Place;
+use super::root::Root;
+use super::unsynced::Unsynced;
+use crate::os::disk::{Change, Errno, Fd, Io, Open};
+use crate::os::error::{DIRECTORY, Doing, Result};
+use crate::os::file::File;
+use crate::os::home::Home;
 
 const PREFIX: &str = "hold-";
+const LOOSE: u64 = 4;
+const BALLAST: &str = "ballast";
+const DISTRUSTED: &str = "distrusted";
+const BLOCK_BYTES: u64 = 4096;
+const SECTOR_BYTES: u64 = 512;
 
-pub(super) fn make(writer: &mut Writer, directories: &mut Directories) -> Result<Arc<Directory>> {
-    let (engine, name) = (&*writer.engine, std::format!("{PREFIX}{}", writer.xid));
-    writer.will_keep_files()?;
-    match engine.disk.change(engine.home.fd, name.as_bytes(), Change::MakeDirectory(0o700)) {
-        Ok(()) | Err(Errno::EXIST) => {}
-        failed => failed.doing("making", &name)?,
+fn loose(xid: u64, what: impl std::fmt::Display) -> String {
+    format!("{PREFIX}{xid}.{what}")
+}
+
+/// A new name in the hold.
+pub(super) struct Held {
+    pub directory: Arc<Directory>,
+    pub path: Vec<u8>,
+}
+
+impl Held {
+    pub fn place(&self) -> Place<'_> {
+        Place { parent_inode: self.directory.inode, path: &self.path }
     }
-    writer.unsynced.add_directory(engine, engine.home.fd)?;
-    directories.walk(engine, std::format!("{DIRECTORY}/{name}").as_bytes()).doing("opening", &name)
-}
 
-/// The transactions that have a hold.
-pub(super) fn owners(engine: &Engine) -> Result<Vec<u64>> {
-    let mut xids = Vec::new();
-    let mut visit = |name: &[u8]| {
-        xids.extend(
-            name.strip_prefix(PREFIX.as_bytes())
-                .and_then(|xid| str::from_utf8(xid).ok()?.parse::<u64>().ok()),
-        );
-        true
-    };
-    engine.disk.list(engine.home.fd, b"", &mut visit).doing("listing", "")?;
-    Ok(xids)
-}
-
-/// What cannot be removed now is tried again by a later drain.
-pub(super) fn remove(engine: &Engine, xid: u64) {
-    match empty_and_remove(engine, std::format!("{PREFIX}{xid}").as_bytes()) {
-        Ok(()) | Err(Errno::NOENT) => {}
-        Err(_) => engine.control().has_leftovers.store(1, SeqCst),
+    pub fn name(&self) -> &[u8] {
+        self.place().split().1
     }
 }
 
-fn empty_and_remove(engine: &Engine, name: &[u8]) -> Io<()> {
-    let (disk, hold) =
-        (&engine.disk, File::open(&engine.disk, engine.home.fd, name, Open::Lookup)?);
-    disk.list(hold.fd, b"", &mut |held| {
-        // One that stays makes the last call fail. A directory that another program has put files
-        // into is among those.
-        if disk.change(hold.fd, held, Change::Unlink) == Err(Errno::ISDIR) {
-            let _ = disk.change(hold.fd, held, Change::RemoveDirectory);
+/// A new file or link in the hold that no record speaks of yet. Dropping it removes it.
+pub(super) struct Unlogged<'r> {
+    root: Option<&'r Root>,
+    pub held: Held,
+}
+
+impl<'r> Unlogged<'r> {
+    pub fn new(root: &'r Root, held: Held) -> Self {
+        Self { root: Some(root), held }
+    }
+
+    /// Its record may be in the log now.
+    pub fn keep(mut self) {
+        self.root = None;
+    }
+}
+
+impl Drop for Unlogged<'_> {
+    fn drop(&mut self) {
+        // What cannot be removed now goes when the transaction ends.
+        self.root
+            .map(|root| root.disk.change(self.held.directory.fd, self.held.name(), Change::Unlink));
+    }
+}
+
+/// An open transaction's hold.
+#[derive(Default)]
+pub(super) struct Hold {
+    names_used: u64,
+    directory: Option<Arc<Directory>>,
+    has_ballast: bool,
+}
+
+impl Hold {
+    pub fn new_name(
+        &mut self,
+        root: &Root,
+        xid: u64,
+        directories: &mut Directories,
+        unsynced: &mut Unsynced,
+    ) -> Result<Held> {
+        self.names_used += 1;
+        let home = directories.walk(root, DIRECTORY.as_bytes()).doing("opening", "")?;
+        if self.names_used <= LOOSE {
+            return Ok(Held {
+                path: home.path_of(loose(xid, self.names_used).as_bytes()),
+                directory: home,
+            });
         }
+        let directory = match &self.directory {
+            Some(directory) => directory.clone(),
+            None => {
+                let name = format!("{PREFIX}{xid}");
+                match root.disk.change(home.fd, name.as_bytes(), Change::MakeDirectory(0o700)) {
+                    Ok(()) | Err(Errno::EXIST) => unsynced.add_directory(root, &home)?,
+                    failed => failed.doing("making", &name)?,
+                }
+                let made = directories
+                    .walk(root, &home.path_of(name.as_bytes()))
+                    .doing("opening", &name)?;
+                self.directory.insert(made).clone()
+            }
+        };
+        Ok(Held { path: directory.path_of(format!("{}", self.names_used).as_bytes()), directory })
+    }
+
+    /// Takes back at once the space that a truncation has freed, for its undo to use. If another
+    /// program was quicker, the undo will wait for space like any other.
+    pub fn add_ballast(&mut self, root: &Root, xid: u64, size_bytes: u64) {
+        self.has_ballast = true;
+        let ballast =
+            File::open(&root.disk, root.home.0, loose(xid, BALLAST).as_bytes(), Open::Create);
+        let Ok((mut taken, ballast)) = ballast.and_then(|file| Ok((file.size_bytes()?, file)))
+        else {
+            return;
+        };
+        // The size is rounded up, so a disk that is nearly full may have only most of it.
+        let (end, mut piece) = (taken + size_bytes, size_bytes);
+        while taken < end && piece >= SECTOR_BYTES {
+            piece = piece.min(end - taken).next_multiple_of(SECTOR_BYTES);
+            match ballast.allocate(taken, piece) {
+                Ok(()) => taken += piece,
+                Err(_) => piece = piece / 2 / SECTOR_BYTES * SECTOR_BYTES,
+            }
+        }
+    }
+
+    /// The transaction has ended. What cannot be removed now is left to a later sweep.
+    pub fn remove(self, root: &Root, xid: u64) {
+        let names = (1..=self.names_used.min(LOOSE)).map(|number| loose(xid, number));
+        for name in names.chain(self.has_ballast.then(|| loose(xid, BALLAST))) {
+            let _ = remove_one(root, root.home.0, name.as_bytes());
+        }
+        if self.names_used > LOOSE {
+            let _ = empty_directory(root, xid, |dir, name| remove_one(root, dir, name));
+        }
+    }
+}
+
+/// The space that so many bytes of a file take.
+pub(super) fn space_for(size_bytes: usize) -> u64 {
+    (size_bytes as u64).next_multiple_of(BLOCK_BYTES)
+}
+
+/// Gives up to so much of a transaction's ballast back to the file system.
+pub(super) fn drop_ballast(root: &Root, xid: u64, size_bytes: u64) {
+    let ballast = File::open(&root.disk, root.home.0, loose(xid, BALLAST).as_bytes(), Open::Write);
+    let _ = ballast
+        .and_then(|ballast| ballast.set_size(ballast.size_bytes()?.saturating_sub(size_bytes)));
+}
+
+/// The transaction of each name in `.rescind` that belongs to a hold.
+pub(super) fn owners(home: &Home) -> Result<Vec<u64>> {
+    let owner = |name: &[u8]| {
+        str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.split('.').next()?.parse::<u64>().ok()
+    };
+    let mut xids = Vec::<u64>::new();
+    home.list(|name| xids.extend(owner(name))).map(|()| xids)
+}
+
+pub(super) fn distrust(home: &Home, xid: u64) -> Result<()> {
+    home.file(&loose(xid, DISTRUSTED), Open::Create).map(drop)
+}
+
+/// Moves a held file to where nothing removes it, and gives that name.
+pub(super) fn abandon(root: &Root, xid: u64, dir: Fd, held: &[u8]) -> Io<String> {
+    let number = held.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+    let name = format!("abandoned-{xid}-{}", number.escape_ascii());
+    root.disk.change(root.home.0, name.as_bytes(), Change::MoveFrom(dir, held)).map(|()| name)
+}
+
+/// Removes the hold of a transaction that has ended, whatever is in it. What cannot be removed now is
+/// left to a later sweep.
+pub(super) fn remove(root: &Root, xid: u64, has_committed: bool) {
+    let (home, distrusted) = (root.home.0, loose(xid, DISTRUSTED));
+    let is_distrusted = match root.disk.stat(home, distrusted.as_bytes()) {
+        Ok(_) => true,
+        Err(Errno::NOENT) => false,
+        Err(_) => return,
+    };
+    let dispose = |dir, name: &[u8]| match is_distrusted && !has_committed {
+        true => abandon(root, xid, dir, name).map(drop),
+        false => remove_one(root, dir, name),
+    };
+    let is_gone = |removed: Io<()>| matches!(removed, Ok(()) | Err(Errno::NOENT));
+    let left =
+        (1..=LOOSE).filter(|number| !is_gone(dispose(home, loose(xid, number).as_bytes()))).count();
+    let _ = remove_one(root, home, loose(xid, BALLAST).as_bytes());
+    if is_gone(empty_directory(root, xid, dispose)) && left == 0 && is_distrusted {
+        let _ = remove_one(root, home, distrusted.as_bytes());
+    }
+}
+
+/// A directory that another program has put files into stays.
+fn remove_one(root: &Root, dir: Fd, name: &[u8]) -> Io<()> {
+    match root.disk.change(dir, name, Change::Unlink) {
+        Err(Errno::ISDIR) => root.disk.change(dir, name, Change::RemoveDirectory),
+        removed => removed,
+    }
+}
+
+fn empty_directory(root: &Root, xid: u64, dispose: impl Fn(Fd, &[u8]) -> Io<()>) -> Io<()> {
+    let name = format!("{PREFIX}{xid}");
+    let hold = File::open(&root.disk, root.home.0, name.as_bytes(), Open::Lookup)?;
+    root.disk.list(hold.fd, b"", &mut |held| {
+        crate::os::patience::working(1);
+        // One that stays makes the last call fail.
+        let _ = dispose(hold.fd, held);
         true
     })?;
-    disk.change(engine.home.fd, name, Change::RemoveDirectory)
+    root.disk.change(root.home.0, name.as_bytes(), Change::RemoveDirectory)
 }

@@ -24,27 +24,17 @@
 //! (earlier undo on the path has failed). A failed operation changes nothing, and the transaction
 //! goes on.
 
-mod backward;
-mod directories;
-mod forward;
+mod copies;
 mod hold;
-mod inverse;
-mod keys;
-mod names;
-pub(crate) mod open;
-mod operation;
-mod origin;
-mod payload;
-mod resolve;
-mod restore;
-mod round;
-mod settle;
-mod staging;
-mod step;
-mod translate;
-mod values;
+mod methods;
+mod operations;
+mod paths;
+mod piece;
+mod records;
+mod root;
+mod undo;
+mod unsynced;
 
-pub use operation::Operation;
-
-/// The longest path, as given and also from the root with its links resolved.
-pub const MAX_PATH_BYTES: usize = 4095;
+pub use operations::operation::{DEFAULT_MODE, Operation};
+pub use paths::resolve::MAX_PATH_BYTES;
+pub(crate) use piece::Files;

@@ -7,14 +7,12 @@ use std::vec::Vec;
 use zerocopy::IntoBytes;
 
 use super::engine::Engine;
-use super::error::{Error, Result};
-use super::lease::{Lease, Leasing};
-use super::log::Reader;
-use super::shared::{ABORTED, Family};
-use super::worker::Task;
+use super::tasks::Task;
+use super::transactions::{ChainId, Family, Lease, Leasing, Need, Reader, Stage};
 use crate::ErrorKind;
+use crate::os::error::{Error, Result};
+use crate::os::memory;
 use crate::undo::Record;
-use crate::undo::key_index::Hit;
 use crate::undo::pending::Pending;
 
 /// A batch stops growing at this size, whatever its budget.
@@ -45,6 +43,8 @@ pub struct Batch {
     /// The chain's head after them all, if they come from the head.
     head: Option<u64>,
     lease: Lease,
+    /// After the lease, which needs the store to be open.
+    engine: Arc<Engine>,
 }
 
 impl Batch {
@@ -63,30 +63,32 @@ impl Batch {
         for record in
             records.ok_or_else(|| Error::new(ErrorKind::Argument, "the batch has fewer records"))?
         {
-            let at_head = self.head.is_some() || record.position() == self.lease.chain.head;
+            let at_head = self.head.is_some() || record.position() == self.lease.head();
             self.lease.settled(record, at_head);
         }
         if let Some(head) = self.head.filter(|_| applied == self.records.len()) {
-            self.lease.chain.head = head;
+            self.lease.lower_head(head);
         }
         self.lease.mark()
     }
 
     /// [`confirm`](Self::confirm), on the store's worker.
     pub fn confirm_async(self, applied: usize) -> Task<()> {
-        self.lease.engine.clone().submit(move || self.confirm(applied))
+        self.engine.clone().queued(|queue| queue.submit(None, move || self.confirm(applied)))
     }
 
-    fn gather(lease: Lease, mut pending: Pending, budget_records: usize) -> Result<Self> {
+    fn gather(
+        engine: &Arc<Engine>,
+        lease: Lease,
+        mut pending: Pending,
+        budget_records: usize,
+    ) -> Result<Self> {
         let budget = budget_records.min(lease.most_records());
-        let expected = budget.min(lease.chain.records as usize).min(if pending.head().is_some() {
-            budget
-        } else {
-            1
-        });
-        let (mut bytes, mut starts) =
-            (Vec::with_capacity(24 * expected), Vec::with_capacity(expected));
-        let mut reader = Reader::new(&lease.engine, lease.xid);
+        let expected =
+            if pending.head().is_some() { budget.min(lease.records() as usize) } else { 1 };
+        let (mut bytes, mut starts) = (Vec::new(), Vec::with_capacity(expected));
+        memory::grow(&mut bytes, 24 * expected)?;
+        let mut reader = Reader::new(engine.transactions(), lease.xid());
         while let Some(position) =
             pending.position().filter(|_| starts.len() < budget && 8 * bytes.len() < MOST_BYTES)
         {
@@ -115,7 +117,7 @@ impl Batch {
             ))
         };
         let records = starts.into_iter().map(view).collect();
-        Ok(Self { records, bytes, head: pending.head(), lease })
+        Ok(Self { records, bytes, head: pending.head(), lease, engine: engine.clone() })
     }
 
     /// The next records of one transaction: those on `key`, or else all at or after `lowest`.
@@ -125,67 +127,75 @@ impl Batch {
         key: Option<u64>,
         lowest: u64,
         budget_records: usize,
+        waits: bool,
     ) -> Result<Option<Self>> {
         if budget_records == 0 {
             return Err(Error::new(ErrorKind::Argument, "the budget is 0"));
         }
-        let lease = match Lease::take(engine, xid, Family::Host)? {
+        let (id, need) =
+            (ChainId { xid, family: Family::Host }, key.map_or(Need::Drain, |_| Need::Key));
+        let lease = match Lease::take(engine.transactions(), id, need, waits)? {
             Leasing::Held(lease) => lease,
             Leasing::Gone => return Ok(None),
             Leasing::Busy => {
-                return Err(Error::new(
-                    ErrorKind::NotReady,
-                    "an earlier batch of the transaction is unconfirmed",
-                ));
+                let cause = "an earlier batch of the transaction is unconfirmed";
+                return Err(Error::new(ErrorKind::NotReady, cause));
             }
         };
-        let chain = lease.chain_index();
-        let pending = match key {
-            Some(key) => Pending::on_key(Hit { chain, position: lease.newest(key)? }),
-            None => Pending::in_chain(chain, lease.chain.head, lowest),
-        };
-        let batch = Self::gather(lease, pending, budget_records)?;
+        let pending = lease.pending(key, lowest)?;
+        let batch = Self::gather(engine, lease, pending, budget_records)?;
         // With none to apply, the head may still have passed settled records.
         if batch.records.is_empty() { batch.confirm(0).map(|()| None) } else { Ok(Some(batch)) }
     }
 
+    #[inline(always)]
     pub(super) fn pull_in(
         engine: &Arc<Engine>,
         scope: Scope,
         budget_records: usize,
+        waits: bool,
     ) -> Result<Option<Self>> {
         match scope {
             Scope::Key(key) => loop {
-                let Some(owner) = engine.owner(key, Family::Host)?.filter(|owner| owner.is_aborted)
-                else {
+                let Some(xid) = engine.transactions().undoer(key, Family::Host)? else {
                     return Ok(None);
                 };
-                if let Some(batch) = Self::pull(engine, owner.xid, Some(key), 0, budget_records)? {
+                if let Some(batch) = Self::pull(engine, xid, Some(key), 0, budget_records, waits)? {
                     return Ok(Some(batch));
                 }
             },
-            Scope::Transaction(xid) => {
-                let mut locked = engine.lock()?;
-                let Some(owner) = locked.slot(xid).map(|slot| slot.owner) else { return Ok(None) };
-                locked.check_on(owner)?;
-                if locked.slot(xid).is_some_and(|slot| slot.phase != ABORTED) {
-                    return Err(Error::new(ErrorKind::State, "the transaction has not aborted"));
-                }
-                drop(locked);
-                Self::pull(engine, xid, None, 0, budget_records)
-            }
-            Scope::Any => {
-                let mut busy = Ok(None);
-                for xid in engine.aborted(Family::Host, true)? {
-                    match Self::pull(engine, xid, None, 0, budget_records) {
-                        Ok(None) => {}
-                        Err(error) if error.kind() == ErrorKind::NotReady => busy = Err(error),
-                        result => return result,
-                    }
-                }
-                busy
+            Scope::Transaction(xid) => Self::pull_aborted(engine, xid, budget_records, waits),
+            Scope::Any => Self::pull_any(engine, budget_records, waits),
+        }
+    }
+
+    fn pull_aborted(
+        engine: &Arc<Engine>,
+        xid: u64,
+        budget_records: usize,
+        waits: bool,
+    ) -> Result<Option<Self>> {
+        let stage = engine.transactions().lock()?.table.check_on(xid)?;
+        match stage {
+            Stage::FREE => Ok(None),
+            Stage::ABORTED => Self::pull(engine, xid, None, 0, budget_records, waits),
+            _ => Err(Error::new(ErrorKind::State, "the transaction has not aborted")),
+        }
+    }
+
+    /// Waits only once every aborted transaction has proved busy.
+    fn pull_any(engine: &Arc<Engine>, budget_records: usize, waits: bool) -> Result<Option<Self>> {
+        let mut busy = Vec::new();
+        for xid in engine.transactions().aborted(Family::Host, true)? {
+            match Self::pull(engine, xid, None, 0, budget_records, false) {
+                Ok(None) => {}
+                Err(error) if error.kind() == ErrorKind::NotReady => busy.push(xid),
+                result => return result,
             }
         }
+        let mut pulls =
+            busy.into_iter().map(|xid| Self::pull(engine, xid, None, 0, budget_records, waits));
+        pulls.find_map(Result::transpose).transpose()
     }
 }
 

@@ -3,17 +3,19 @@
 use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use super::apply::slot_of;
 use super::batch::Batch;
-use super::engine::Engine;
-use super::error::{Error, Result};
-use super::worker::Task;
-use super::writer::Writer;
-use crate::ErrorKind;
+use super::engine::{Engine, Session};
+use super::face::{Decision, Piece};
+use super::tasks::Task;
+use super::transactions::Writer;
+use crate::os::error::{Error, Result};
+use crate::os::patience;
 use crate::undo::record::FLAG_VALUE;
 use crate::undo::{KIND_PAGE_IMAGE, NewRecord, Record};
+use crate::{ErrorKind, Pieces};
 
 /// A set of changes that commit or roll back together. Dropping it rolls back without waiting.
 ///
@@ -29,39 +31,106 @@ pub struct Transaction {
 }
 
 struct Inner {
-    engine: Arc<Engine>,
+    work: Mutex<Work>,
     tasks: AtomicUsize,
-    writer: Mutex<Writer>,
+    engine: Arc<Engine>,
+}
+
+struct Work {
+    writer: Writer,
+    session: Session,
+    timeout: Duration,
+}
+
+impl Work {
+    /// Writes the commit record, or else aborts. Returns what [`Engine::finish_commit`] needs.
+    #[inline]
+    fn commit(&mut self, engine: &Engine) -> Result<(Option<u64>, Session)> {
+        let written = (self.writer.check_usable())
+            .and_then(|()| engine.pieces.sync(&mut self.session, Some(Decision::Commit)))
+            .and_then(|()| patience::within(self.timeout, || self.writer.commit()));
+        let decided = written.inspect_err(|_| self.abort(engine, true))?;
+        Ok((decided, std::mem::take(&mut self.session)))
+    }
+
+    /// Writes the prepare record, and returns the position that must be durable.
+    fn prepare(&mut self, engine: &Engine, gid: &[u8]) -> Result<u64> {
+        self.writer.check_usable()?;
+        engine.pieces.sync(&mut self.session, Some(Decision::Prepare))?;
+        let end = patience::within(self.timeout, || self.writer.prepare(gid))?;
+        self.session = Session::default();
+        Ok(end)
+    }
+
+    #[inline]
+    fn abort(&mut self, engine: &Engine, is_deferred: bool) {
+        // In a forked child the transaction is still the parent's.
+        if self.writer.is_open() && !engine.transactions().presence.is_forked() {
+            let session = std::mem::take(&mut self.session);
+            match patience::within(self.timeout, || self.writer.abort()) {
+                true if is_deferred => engine.queue.drain_later(),
+                true => {}
+                false => engine.pieces.ended(self.writer.xid(), Some(session)),
+            }
+        }
+    }
+}
+
+impl Drop for Inner {
+    #[inline]
+    fn drop(&mut self) {
+        self.work.get_mut().unwrap_or_else(PoisonError::into_inner).abort(&self.engine, true);
+    }
 }
 
 /// A point in a transaction that it can be rolled back to, any number of times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Savepoint {
-    pub(crate) xid: u64,
-    pub(crate) position: u64,
+    xid: u64,
+    position: u64,
+}
+
+#[cfg(feature = "capi")]
+impl Savepoint {
+    /// As one number, which any other transaction reads as a position far outside the log.
+    pub(crate) fn number(self) -> u64 {
+        self.position ^ xxhash_rust::xxh3::xxh3_64(&self.xid.to_le_bytes())
+    }
+
+    pub(crate) fn from_number(xid: u64, number: u64) -> Self {
+        Self { xid, position: Self { xid, position: number }.number() }
+    }
 }
 
 impl Transaction {
+    #[inline]
     pub(super) fn begin(engine: &Arc<Engine>) -> Result<Self> {
-        let writer = Writer::begin(engine)?;
-        let (xid, engine) = (writer.xid, engine.clone());
-        Ok(Self {
-            xid,
-            inner: Arc::new(Inner { engine, tasks: 0.into(), writer: writer.into() }),
-            in_task: false,
-        })
+        let writer = Writer::begin(engine.transactions())?;
+        let (xid, work) =
+            (writer.xid(), Work { writer, session: Session::default(), timeout: Duration::ZERO });
+        let inner = Arc::new(Inner { work: work.into(), tasks: 0.into(), engine: engine.clone() });
+        Ok(Self { xid, inner, in_task: false })
     }
 
-    #[inline]
-    pub(crate) fn writer(&self) -> Result<MutexGuard<'_, Writer>> {
-        self.inner.engine.check_process()?;
+    /// Lets the piece work in the transaction, within its timeout.
+    pub(crate) fn with_pieces<T>(
+        &mut self,
+        call: impl FnOnce(&Pieces, &mut Writer, &mut Session) -> Result<T>,
+    ) -> Result<T> {
+        let Work { writer, session, timeout } = &mut *self.work()?;
+        patience::within(*timeout, || call(&self.inner.engine.pieces, writer, session))
+    }
+
+    #[inline(always)]
+    fn work(&self) -> Result<MutexGuard<'_, Work>> {
+        self.inner.engine.transactions().presence.check_process()?;
         if !self.in_task && self.inner.tasks.load(Acquire) != 0 {
             return Err(Error::new(
                 ErrorKind::NotReady,
                 "a task of this transaction is unfinished",
             ));
         }
-        self.inner.writer.lock().map_err(|_| ErrorKind::Internal.into())
+        self.inner.work.lock().map_err(|_| ErrorKind::Internal.into())
     }
 
     /// The transaction's number: never 0, and unlike that of any other unfinished one.
@@ -74,15 +143,33 @@ impl Transaction {
     /// # Errors
     /// `State` once the transaction has ended.
     pub fn records(&self) -> Result<u64> {
-        self.writer()?.check_open()?;
-        Ok(self.inner.engine.lock()?.chains()[2 * slot_of(self.xid)..][..2]
-            .iter()
-            .map(|chain| chain.records)
-            .sum())
+        self.work()?.writer.check_open()?;
+        Ok(self.inner.engine.transactions().lock()?.table.records(self.xid))
+    }
+
+    /// Lets each later call wait up to `timeout` for the owners of its keys, who are served in turn.
+    /// It then fails with `Conflict`, as it does at once with the default of zero. If waiting could
+    /// never end it fails with `Deadlock`. A timeout also bounds the waits for a stopped process,
+    /// which then give `NotReady`.
+    ///
+    /// # Errors
+    /// `NotReady` while a task is unfinished.
+    pub fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
+        self.work().map(|mut work| work.timeout = timeout)
+    }
+
+    /// Waits until no open or prepared transaction owns one of the host's keys, and keeps it for
+    /// this one's next [`append`](Self::append). That never waits itself, since its record would
+    /// then be out of date: reserve, settle, read, and then append.
+    ///
+    /// # Errors
+    /// `Conflict` once the [timeout](Self::set_timeout) has run out; `Deadlock`; `Interrupted`.
+    pub fn reserve(&mut self, key: u64) -> Result<()> {
+        self.with_pieces(|_, writer, _| writer.check_usable().and_then(|()| writer.reserve(key)))
     }
 
     /// Takes the record's keys and logs how to undo a change to them. Returns a log position:
-    /// [`flush`](super::Store::flush) it before the change can reach the disk. Any number of
+    /// [`flush`](crate::store::Store::flush) it before the change can reach the disk. Any number of
     /// appends can share one flush.
     ///
     /// # Errors
@@ -91,7 +178,7 @@ impl Transaction {
     #[inline]
     pub fn append(&mut self, record: NewRecord<'_>) -> Result<u64> {
         record.check()?;
-        let mut writer = self.writer()?;
+        let Work { writer, timeout, .. } = &mut *self.work()?;
         writer.check_usable()?;
         let covers = |newest: &Record<'_>| {
             let (start, new_start) = (newest.offset() as usize, record.offset as usize);
@@ -101,7 +188,7 @@ impl Transaction {
                 && newest.kind() == record.kind
                 && (spans || record.kind != KIND_PAGE_IMAGE)
         };
-        Ok(writer.append(record, covers)?.end)
+        Ok(patience::within(*timeout, || writer.append(record, covers))?.end)
     }
 
     /// Marks a point to roll back to.
@@ -109,10 +196,10 @@ impl Transaction {
     /// # Errors
     /// `State` once the transaction has ended.
     pub fn savepoint(&mut self) -> Result<Savepoint> {
-        let mut writer = self.writer()?;
-        writer.check_usable()?;
-        writer.savepoint = writer.engine.end();
-        Ok(Savepoint { xid: self.xid, position: writer.savepoint })
+        let (writer, log) = (&mut self.work()?.writer, &self.inner.engine.transactions().log);
+        let position = writer.check_usable().map(|()| log.end())?;
+        writer.set_savepoint(position);
+        Ok(Savepoint { xid: self.xid, position })
     }
 
     /// Undoes everything since the savepoint, and frees the keys that only that work had taken.
@@ -122,10 +209,13 @@ impl Transaction {
     /// `Unrestored` if an inverse failed: call again, or roll back. Until then the transaction
     /// takes no new work and cannot commit.
     pub fn rollback_to(&mut self, savepoint: Savepoint) -> Result<()> {
-        if savepoint.xid != self.xid || savepoint.position == 0 {
-            return Err(Error::new(ErrorKind::Argument, "the savepoint is another transaction's"));
-        }
-        self.writer()?.rollback_to(savepoint.position)
+        let (store, position) = (
+            self.inner.engine.face(),
+            if savepoint.xid == self.xid { savepoint.position } else { 0 },
+        );
+        self.with_pieces(|pieces, writer, session| {
+            store.roll_back_to(pieces, writer, session, position)
+        })
     }
 
     /// The host's next records for an unfinished [`rollback_to`](Self::rollback_to); `None` when
@@ -134,10 +224,10 @@ impl Transaction {
     /// # Errors
     /// `NotReady` while an earlier batch is unconfirmed; `Damaged`.
     pub fn pull(&mut self, budget_records: usize) -> Result<Option<Batch>> {
-        let writer = self.writer()?;
+        let writer = &self.work()?.writer;
         writer.check_open()?;
-        let Some(position) = writer.rolling_back_to else { return Ok(None) };
-        Batch::pull(&writer.engine, self.xid, None, position, budget_records)
+        let Some(position) = writer.rolling_back_to() else { return Ok(None) };
+        Batch::pull(&self.inner.engine, self.xid, None, position, budget_records, false)
     }
 
     /// Commits. The host has already made its own pages as durable as the store is.
@@ -146,7 +236,8 @@ impl Transaction {
     /// `OutcomeUnknown` if a sync failed. After any other error the transaction is rolled back.
     #[inline]
     pub fn commit(self) -> Result<()> {
-        self.writer()?.commit(true)
+        let (decided, session) = self.work()?.commit(&self.inner.engine)?;
+        self.inner.engine.finish_commit(self.xid, decided, Some(session))
     }
 
     /// Aborts, which takes constant time and cannot fail. With `wait`, returns when the files are
@@ -156,10 +247,16 @@ impl Transaction {
     /// Only from waiting: `Unrestored` if an inverse failed, or `UndoPending` if the host has
     /// records to pull.
     pub fn rollback(self, wait: bool) -> Result<()> {
-        let mut writer = self.writer()?;
-        writer.check_open()?;
-        writer.abort(!wait);
-        if wait { writer.engine.undo(self.xid, 0) } else { Ok(()) }
+        let (mut work, engine) = (self.work()?, &self.inner.engine);
+        work.writer.check_open()?;
+        work.abort(engine, !wait);
+        let undone =
+            if wait { patience::within(work.timeout, || engine.undo(self.xid)) } else { Ok(()) };
+        undone.inspect_err(|error| {
+            if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotReady) {
+                engine.queue.drain_later();
+            }
+        })
     }
 
     /// Ends this handle's part, and leaves the decision to whoever names `gid`, in any process.
@@ -167,8 +264,8 @@ impl Transaction {
     /// # Errors
     /// `DuplicateGid`, `GidTooLong` or `Io` leave the transaction open. `OutcomeUnknown`.
     pub fn prepare(&mut self, gid: &[u8]) -> Result<()> {
-        let end = self.writer()?.prepare(gid)?;
-        self.inner.engine.flush(end)
+        let end = self.work()?.prepare(&self.inner.engine, gid)?;
+        self.inner.engine.transactions().log.flush(end)
     }
 
     /// Runs any of the blocking methods on the store's worker.
@@ -177,7 +274,7 @@ impl Transaction {
         work: impl FnOnce(&mut Self) -> Result<T> + Send + 'static,
     ) -> Task<T> {
         let mut turn = self.take_turn();
-        self.inner.engine.submit(move || work(&mut turn))
+        self.inner.engine.queued(|queue| queue.submit(Some(self.xid), move || work(&mut turn)))
     }
 
     /// [`commit`](Self::commit). Commits that wait together share one sync.
@@ -185,13 +282,15 @@ impl Transaction {
         let (engine, turn) = (self.inner.engine.clone(), self.take_turn());
         let (xid, finisher) = (self.xid, engine.clone());
         drop(self);
-        engine.submit_in_two(move || turn.writer()?.commit(false), move |()| finisher.conclude(xid))
+        let write = move || turn.work()?.commit(&turn.inner.engine);
+        let finish = move |(decided, session)| finisher.finish_commit(xid, decided, Some(session));
+        engine.queued(|queue| queue.submit_in_two(Some(xid), write, finish))
     }
 
     /// [`rollback`](Self::rollback).
     pub fn rollback_async(self, wait: bool) -> Task<()> {
         let turn = self.take_turn();
-        self.inner.engine.submit(move || turn.rollback(wait))
+        self.inner.engine.queued(|queue| queue.submit(Some(self.xid), move || turn.rollback(wait)))
     }
 
     /// [`rollback_to`](Self::rollback_to).
@@ -202,9 +301,9 @@ impl Transaction {
     /// [`prepare`](Self::prepare). It shares its sync as a commit does.
     pub fn prepare_async(&mut self, gid: &[u8]) -> Task<()> {
         let (turn, gid, engine) = (self.take_turn(), gid.to_vec(), self.inner.engine.clone());
-        self.inner
-            .engine
-            .submit_in_two(move || turn.writer()?.prepare(&gid), move |end| engine.flush(end))
+        let write = move || turn.work()?.prepare(&turn.inner.engine, &gid);
+        let finish = move |end| engine.transactions().log.flush(end);
+        self.inner.engine.queued(|queue| queue.submit_in_two(Some(self.xid), write, finish))
     }
 
     fn take_turn(&self) -> Self {

@@ -9,7 +9,7 @@
 //! 3. A bucket that was never full ends the search.
 //! 4. A key may have several entries in one chain; the highest position is the truth.
 
-use core::sync::atomic::{Ordering, compiler_fence};
+use core::sync::atomic::{Ordering, fence};
 
 use static_assertions::assert_eq_size;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -29,10 +29,25 @@ pub(crate) struct Bucket {
     /// Low half: the chain plus one, or 0 if never used. High half: makes the entry's 16-bit words
     /// XOR to zero.
     tags: [u32; ENTRIES_PER_BUCKET],
-    reserved: [u64; 2],
+    /// The [`Witness`]'s.
+    seal: Seal,
 }
 
 assert_eq_size!(Bucket, [u8; 256]);
+
+pub(crate) type Seal = [u64; 2];
+
+/// Knows from elsewhere whether a bucket is its latest version. Memory needs none.
+pub(crate) trait Witness {
+    fn vouches_for(&self, _at: usize, _seal: Seal) -> bool {
+        true
+    }
+
+    /// The bucket has just changed.
+    fn note(&mut self, _at: usize, _seal: &mut Seal) {}
+}
+
+impl Witness for () {}
 
 /// The records of one transaction that are still to be undone if it aborts.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -59,7 +74,7 @@ impl Chain {
     pub const SCATTERED: u32 = 2;
 
     #[inline(always)]
-    fn holds(&self, position: u64) -> bool {
+    pub fn holds(&self, position: u64) -> bool {
         position != 0 && self.first <= position && position <= self.head
     }
 }
@@ -83,7 +98,7 @@ impl Shape {
 
     /// The key's bucket in each level.
     #[inline(always)]
-    fn path(self, key: u64, levels: u32) -> impl Iterator<Item = usize> {
+    pub fn path(self, key: u64, levels: u32) -> impl Iterator<Item = usize> {
         let (mut hash, mut start, mut size) =
             (key >> self.neighbours_log2 ^ self.seed, 0, self.first_buckets);
         (0..levels).map(move |_| {
@@ -120,7 +135,7 @@ pub(crate) struct Spot {
     level: u32,
 }
 
-pub(crate) struct KeyIndex<'a> {
+pub(crate) struct KeyIndex<'a, W = ()> {
     /// Exactly `shape.buckets(levels)`.
     pub buckets: &'a mut [Bucket],
     pub shape: Shape,
@@ -129,9 +144,10 @@ pub(crate) struct KeyIndex<'a> {
     pub depth: &'a mut u32,
     pub chains: &'a mut [Chain],
     pub covered: Covered,
+    pub witness: W,
 }
 
-impl KeyIndex<'_> {
+impl<W: Witness> KeyIndex<'_, W> {
     /// The key's newest pending record among the chains that `wanted` accepts.
     #[inline]
     pub fn find(&self, key: u64, wanted: impl Fn(usize) -> bool) -> Result<Option<Hit>, Error> {
@@ -211,11 +227,17 @@ impl KeyIndex<'_> {
 
     /// Makes `position`, which `chain` already holds, the key's newest pending record.
     #[inline]
-    pub fn put(&mut self, spot: Spot, key: u64, chain: usize, position: u64) {
+    pub fn put(&mut self, spot: Spot, key: u64, chain: usize, position: u64) -> Result<(), Error> {
+        if !self.witness.vouches_for(spot.bucket, self.buckets[spot.bucket].seal) {
+            return Err(unsound(spot.bucket));
+        }
         let depth = &mut self.chains[chain].depth;
         *depth = (*depth).max(spot.level + 1);
         *self.depth = (*self.depth).max(*depth);
-        self.buckets[spot.bucket].write(spot.entry, key, chain, position);
+        let bucket = &mut self.buckets[spot.bucket];
+        bucket.write(spot.entry, key, chain, position);
+        self.witness.note(spot.bucket, &mut bucket.seal);
+        Ok(())
     }
 
     /// Records that the key's records above `older` are settled. With 0, all are.
@@ -235,6 +257,8 @@ impl KeyIndex<'_> {
                         bucket.write(entry, key, chain, if entered { 0 } else { older });
                         entered = true;
                     }
+                    // Also with no change, which a process may have made and died before this.
+                    self.witness.note(at, &mut bucket.seal);
                 }
                 if !self.buckets[at].was_full() && flags & Chain::SCATTERED == 0 {
                     break;
@@ -257,16 +281,40 @@ impl KeyIndex<'_> {
     #[inline(always)]
     pub fn checked(&self, at: usize) -> Result<&Bucket, Error> {
         let bucket = &self.buckets[at];
-        if bucket.is_sound() {
+        if bucket.is_sound() && self.witness.vouches_for(at, bucket.seal) {
             return Ok(bucket);
         }
-        Err(Error::damaged("the key index fails its check", (at * size_of::<Bucket>()) as u64))
+        Err(unsound(at))
     }
 
     #[inline(always)]
     fn live(&self, bucket: &Bucket, entry: usize) -> Option<Hit> {
         let hit = Hit { chain: bucket.chain(entry), position: bucket.positions[entry] };
         self.chains.get(hit.chain)?.holds(hit.position).then_some(hit)
+    }
+}
+
+#[cold]
+fn unsound(bucket: usize) -> Error {
+    Error::damaged("the key index fails its check", (bucket * size_of::<Bucket>()) as u64)
+}
+
+#[cfg(feature = "std")]
+impl Bucket {
+    /// An empty bucket.
+    pub fn sealed(seal: Seal) -> Self {
+        Self { seal, ..zerocopy::FromZeros::new_zeroed() }
+    }
+
+    /// For a copy that was taken while the bucket may have been changing: its seal, and the entries
+    /// with this key, each with the word of the bucket that holds its position. `None` if it is torn.
+    #[inline(always)]
+    pub fn glance(&self, key: u64) -> Option<(Seal, impl Iterator<Item = (Hit, usize)>)> {
+        let entries = self.matches(key).map(|entry| {
+            let hit = Hit { chain: self.chain(entry), position: self.positions[entry] };
+            (hit, ENTRIES_PER_BUCKET + entry)
+        });
+        self.is_whole().then_some((self.seal, entries))
     }
 }
 
@@ -278,7 +326,7 @@ impl Bucket {
     }
 
     #[inline(always)]
-    fn was_full(&self) -> bool {
+    pub fn was_full(&self) -> bool {
         self.tags[ENTRIES_PER_BUCKET - 1] != 0
     }
 
@@ -300,8 +348,13 @@ impl Bucket {
 
     #[inline(always)]
     fn is_sound(&self) -> bool {
-        let words: &[u64; 32] = zerocopy::transmute_ref!(self);
-        fold(words.iter().fold(0, |sum, word| sum ^ word)) == 0 || self.is_sound_but_for_flux()
+        self.is_whole() || self.is_sound_but_for_flux()
+    }
+
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        let [words @ .., _, _]: &[u64; 32] = zerocopy::transmute_ref!(self);
+        fold(words.iter().fold(0, |sum, word| sum ^ word)) == 0
     }
 
     #[cold]
@@ -320,9 +373,9 @@ impl Bucket {
         let slot = &raw mut self.tags[entry];
         // SAFETY: `slot` comes from `&mut self`. Volatile keeps both stores, for a kill between them.
         unsafe { slot.write_volatile(TAG_IN_FLUX) };
-        compiler_fence(Ordering::SeqCst);
+        fence(Ordering::Release);
         (self.keys[entry], self.positions[entry]) = (key, position);
-        compiler_fence(Ordering::SeqCst);
+        fence(Ordering::Release);
         // SAFETY: as above.
         unsafe { slot.write_volatile(tag) };
     }

@@ -11,6 +11,7 @@ mod log;
 mod page;
 pub(crate) mod pending;
 pub(crate) mod record;
+pub(crate) mod rules;
 mod tracker;
 
 pub use log::{Log, Walk};

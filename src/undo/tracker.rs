@@ -11,6 +11,7 @@ use memory::{Node, Parts, Slot};
 use super::key_index::Hit;
 use super::pending::{Links, Pending};
 use super::record::{MAX_KEYS, check_keys};
+use super::rules;
 use crate::{Error, ErrorKind, Region};
 
 const OPEN: u32 = 1;
@@ -103,17 +104,11 @@ impl Tracker<'_> {
         let mut parts = self.parts();
         let at = parts.open_slot(transaction)?;
         let mut older = [0; MAX_KEYS];
-        for (&key, older) in keys.iter().zip(&mut older) {
-            match parts.index.find(key, |_| true)? {
-                Some(hit) if hit.chain == at => *older = hit.position,
-                Some(hit) if parts.slots[hit.chain].state == OPEN => Err(ErrorKind::Conflict)?,
-                Some(_) => Err(ErrorKind::UndoPending)?,
-                None => {}
-            }
+        if let Some((_, hit)) = rules::take_keys(&parts.index, keys, at, |_| true, &mut older)? {
+            return Err(rules::refusal(parts.slots[hit.chain].state != OPEN).into());
         }
         let value = if keys.len() == 1 { value } else { 0 };
-        if value != 0
-            && older[0] > parts.slots[at].savepoint
+        if rules::may_skip(value != 0, &older[..keys.len()], parts.slots[at].savepoint + 1)
             && parts.node(older[0])?.value == value
         {
             return Ok(false);
@@ -326,7 +321,7 @@ impl Parts<'_> {
         let id = self.index.chains[at].head;
         for &key in keys {
             let spot = self.index.own_spot(key, at).or_else(|| self.index.free_spot(key, at, 1));
-            self.index.put(spot.ok_or(ErrorKind::Damaged)?, key, at, id);
+            self.index.put(spot.ok_or(ErrorKind::Damaged)?, key, at, id)?;
         }
         self.index.chains[at].records += 1;
         self.slots[at].oldest_position = self.slots[at].oldest_position.min(position);
@@ -357,14 +352,11 @@ impl Parts<'_> {
         for (&key, &older) in links.keys.iter().zip(links.older) {
             self.index.lower(key, at, older)?;
         }
-        let chain = &mut self.index.chains[at];
-        chain.records = chain.records.saturating_sub(1);
-        if alone {
-            chain.flags |= super::key_index::Chain::HAS_GAPS;
-        } else if self.slots[at].state == OPEN {
+        if !alone && self.slots[at].state == OPEN {
             // The record is off its chain for good, so its nodes can serve again.
             self.free_newest(at, links.keys.len())?;
         }
+        rules::confirm(&mut self.index.chains[at], links.previous, !alone);
         Ok(())
     }
 }

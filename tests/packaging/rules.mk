@@ -12,12 +12,8 @@ test: test-symbols test-layers test-no-std
 test-symbols: $(LIBRARIES)
 	CC="$(CC)" tests/packaging/symbols.sh
 
-# Each folder uses only those before it. Comments may point anywhere.
 test-layers:
-	@set -- pool undo prepared store files ffi; while folder=$$1 && shift && [ $$# != 0 ]; do \
-	    later=$$(echo $$* | tr ' ' '|'); \
-	    ! grep -rnE "^[^/]*crate::(\{.*\b)?($$later|open)\b" src/$$folder || exit 1; \
-	done
+	$(PYTHON) tests/packaging/layers.py
 
 # The lock file is ours, so this needs nothing that the main build has not fetched.
 test-no-std:

@@ -82,9 +82,10 @@ impl Host {
     }
 
     pub fn settle(&self, store: &Store, scope: Scope, rng: &mut Rng) -> Result<()> {
-        while let Some(batch) = store.pull(scope, rng.usize(1..6))? {
+        for _ in 0..3000 {
+            let Some(batch) = store.pull(scope, rng.usize(1..6))? else { return Ok(()) };
             self.apply(batch, rng)?;
         }
-        Ok(())
+        panic!("{scope:?} never settles: {:?} in {:?}", store.pull(scope, 5), store.recovery())
     }
 }

@@ -4,22 +4,25 @@
 //! `RESCIND_SEED=N cargo test --test sim random_runs` replays a run that the soak reports.
 
 mod bystander;
+mod damage;
 mod disk;
 mod host;
 mod model;
 mod operation;
 mod recovery;
+mod space;
 mod steps;
+mod turns;
 mod world;
+mod writers;
 
 use std::time::{Duration, Instant};
 
-use disk::{Crash, Feature, Plan, Sim, Synced};
+use disk::{Crash, Feature, Kernel, Sim, Synced};
 use rescind::ErrorKind;
 use rescind::store::Durability::{Power, Process};
-use rescind::store::disk::{Disk, Reach};
-use rescind::store::{Access, Durability, Scope};
-use world::{Script, Work, World};
+use rescind::store::{Access, Durability};
+use world::{Script, Work, unfinished_run};
 
 fn number_in(variable: &str) -> Option<u64> {
     std::env::var(variable)
@@ -54,6 +57,55 @@ fn a_copy_taken_at_any_call_is_undone_or_says_that_it_cannot_be() {
     let (copies, ambiguous) =
         judges.fold((0, 0), |sum, judge| (sum.0 + judge.copies, sum.1 + judge.ambiguous_copies));
     assert!(copies > 1000 && ambiguous < copies / 50, "{ambiguous} of {copies}");
+}
+
+#[test]
+fn a_kernel_that_reuses_mount_ids_or_hides_its_boot_id_loses_nothing() {
+    for (seed, durability) in [Power, Power, Process].into_iter().cycle().take(6).enumerate() {
+        let kernel = Kernel { reuses_mount_ids: seed % 2 == 0, hides_boot_id: seed != 0 };
+        assert!(
+            Script { kernel, ..Script::new(seed as u64, Work::Both, durability) }
+                .run()
+                .judge
+                .crashes
+                > 100
+        );
+    }
+}
+
+/// With no sync, a loss that leaves no trace in the store's files cannot be noticed.
+#[test]
+fn process_durability_owns_up_to_a_remount_that_leaves_a_trace() {
+    let (mut right, mut refused) = (0, 0);
+    for seed in 0..120 {
+        let kernel = Kernel { reuses_mount_ids: seed % 2 == 0, hides_boot_id: false };
+        let script = Script {
+            crashes_everywhere: false,
+            steps: 30,
+            kernel,
+            ..Script::new(seed, Work::Both, Process)
+        };
+        let mut world = script.run();
+        // All reaches the disk but one of the store's files, which is as it was earlier.
+        for name in ["log", "index", "stamps", "hint", "shared"] {
+            let sim = world.sim.synced().after(Crash::Remount);
+            damage::put_back(&sim, name, world.rng.choice(&world.past).unwrap());
+            match world.judge.judge(&sim, &[world.model.clone()], 3) {
+                Ok(_) => right += 1,
+                Err(objection) => {
+                    let kind = objection.downcast_ref().map(rescind::store::Error::kind);
+                    let again = world.judge.setting.open(&sim).err().map(|error| error.kind());
+                    assert!(name == "log" && kind.is_some(), "{script:?}, {name}: {objection}");
+                    assert!(
+                        kind == Some(ErrorKind::Damaged)
+                            || [kind, again] == [Some(ErrorKind::Unvouched); 2]
+                    );
+                    refused += 1;
+                }
+            }
+        }
+    }
+    assert!(right > 400 && refused > 50, "{right} right and {refused} refused");
 }
 
 #[test]
@@ -96,50 +148,6 @@ fn the_model_objects_to_each_kind_of_missing_sync() {
     }
 }
 
-/// A run that has ended with work of every phase unfinished.
-fn unfinished_run(
-    seeds: std::ops::Range<u64>,
-    durability: Durability,
-    steps: u32,
-) -> impl Iterator<Item = World> {
-    let run = move |seed| {
-        Script { crashes_everywhere: false, steps, ..Script::new(seed, Work::Both, durability) }
-            .run()
-    };
-    seeds.map(run).filter(|world| world.open.iter().any(|open| open.changes.len() > 3))
-}
-
-#[test]
-fn a_full_disk_does_not_stop_rollback_or_recovery() {
-    for mut world in unfinished_run(0..40, Power, 60) {
-        world.sim.state().plan.is_full = true;
-        let transaction = &mut world.open[0].transaction;
-        let full = loop {
-            let result =
-                transaction.append(rescind::undo::NewRecord::host(host::KIND_PAGES, &[1000], &[]));
-            if let Err(error) = result {
-                break error;
-            }
-        };
-        assert_eq!((full.kind(), full.errno()), (ErrorKind::Io, Some(libc::ENOSPC)));
-        // Space that a power cut takes back would be free again, so let it take none.
-        let disk = world.sim.reliable();
-        disk.sync(disk.open_root(b"").unwrap().0, Reach::FileSystem).unwrap();
-        for crash in [Crash::Kill, Crash::PowerCut] {
-            let sim = world.sim.after(crash);
-            sim.state().plan.is_full = true;
-            let (host, store) =
-                (host::Host::open(&sim, true), world.judge.setting.open(&sim).unwrap());
-            host.settle(&store, Scope::Any, &mut world.rng).unwrap();
-            world.judge.judge(&sim.after(Crash::Kill), &[world.model.clone()], 0).unwrap();
-        }
-        world.open.drain(..).for_each(|open| open.transaction.rollback(false).unwrap());
-        world.host.settle(&world.stores[0], Scope::Any, &mut world.rng).unwrap();
-        world.stores[0].drain().unwrap();
-        world.judge.judge(&world.sim.after(Crash::PowerCut), &[world.model.clone()], 0).unwrap();
-    }
-}
-
 #[test]
 fn process_durability_owns_up_to_a_power_cut() {
     let mut refusals = 0;
@@ -165,7 +173,6 @@ fn opening_names_the_feature_that_is_missing() {
     let world = unfinished_run(0..100, Power, 25).next().unwrap();
     for (feature, words) in [
         (Feature::MountId, "Linux 5.8"),
-        (Feature::BootId, "/proc"),
         (Feature::Exchange, "exchange two names"),
         (Feature::Allocation, "reserving space"),
         (Feature::Identity, "birth times"),
@@ -177,41 +184,6 @@ fn opening_names_the_feature_that_is_missing() {
             assert!(error.to_string().contains(words), "{error}");
         }
     }
-}
-
-fn own_bytes<T>(sim: &Sim, name: &str, visit: impl FnOnce(&mut [u8]) -> T) -> T {
-    let mut state = sim.state();
-    let id = state.own_file(name).unwrap();
-    visit(state.machine.inode(id).contents.bytes())
-}
-
-#[test]
-fn any_flipped_byte_gives_the_right_result_or_a_clear_error() {
-    let mut world = unfinished_run(0..100, Power, 25).next().unwrap();
-    let killed = world.sim.after(Crash::Kill);
-    world.open.clear();
-    world.stores.clear();
-    world.sim.state().plan = Plan::default();
-    let (mut right, mut refused) = (0, 0);
-    for intact in [killed, world.sim.after(Crash::PowerCut)] {
-        for name in ["log", "index", "hint", "checkpoint.0", "checkpoint.1", "shared"] {
-            for offset in 0..own_bytes(&intact, name, |bytes| bytes.len()) {
-                let sim = intact.after(Crash::Kill);
-                own_bytes(&sim, name, |bytes| bytes[offset] ^= 1 << (offset % 7));
-                let Err(objection) = world.judge.judge(&sim, &[world.model.clone()], 3) else {
-                    right += 1;
-                    continue;
-                };
-                let error = objection.downcast_ref::<rescind::store::Error>();
-                let is_clear = error.is_some_and(|error| {
-                    error.kind() == ErrorKind::Damaged && error.path().is_some()
-                });
-                assert!(is_clear, "byte {offset} of {name}: {objection}");
-                refused += 1;
-            }
-        }
-    }
-    assert!(right > 100 && refused > 100, "{right} right and {refused} refused");
 }
 
 /// Takes four fifths of the time, and leaves the rest to real kills.

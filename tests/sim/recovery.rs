@@ -28,7 +28,7 @@ impl Setting {
     /// The crashes that this durability promises to survive.
     pub fn crashes(&self) -> &'static [Crash] {
         if self.is_power() {
-            &[Crash::Kill, Crash::PowerCut, Crash::PowerCut]
+            &[Crash::Kill, Crash::Remount, Crash::PowerCut]
         } else {
             &[Crash::Kill]
         }
@@ -101,7 +101,7 @@ impl Judge {
 
     /// Says which model the machine matches. Now and then its recovery is crashed too.
     pub fn judge(&mut self, sim: &Sim, allowed: &[Model], depth: u32) -> Result<usize, Objection> {
-        let crashes_again = depth < 3 && self.rng.u32(..150) == 0;
+        let crashes_again = depth < 3 && self.rng.u32(..150 << depth.min(3)) == 0;
         sim.state().is_tracking = crashes_again;
         if self.rng.u8(..40) == 0 {
             spoil_index(sim);
@@ -197,7 +197,11 @@ impl Judge {
             return Err(differences.join("; or ").into());
         };
         if let Some((key, _)) = pages.iter().find(|(key, page)| found.pages[*key] != *page) {
-            return Err(format!("page {key} was wrong when it was settled").into());
+            return Err(format!(
+                "page {key} was wrong when it was settled, after {:?}",
+                store.recovery()
+            )
+            .into());
         }
         if let Some(difference) = files.iter().find_map(|(path, then)| found.differs_at(then, path))
         {

@@ -179,7 +179,7 @@ impl World {
         Ok(Some((end, range)))
     }
 
-    fn change_files(&mut self, at: usize) -> Step {
+    pub fn change_files(&mut self, at: usize) -> Step {
         let (count, now) =
             (self.rng.choice([1, 1, 1, 2, 3, 5]).unwrap(), self.sim.state().machine.now);
         let (mut listing, mut ops) = (Root::read(&self.sim).listing(), Vec::new());

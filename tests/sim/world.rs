@@ -7,7 +7,7 @@ use rescind::ErrorKind;
 use rescind::store::{Durability, Geometry, Savepoint, Store, Transaction};
 
 use crate::bystander::Bystander;
-use crate::disk::{Crash, Plan, Sim, Synced};
+use crate::disk::{Crash, Kernel, Plan, Sim, Synced};
 use crate::host::Host;
 use crate::model::{Change, Model, Root};
 use crate::recovery::{Judge, Objection, Setting, spoil_index};
@@ -31,6 +31,7 @@ pub struct Script {
     /// The calls to fail, counted afresh from each restart.
     pub failing: Vec<u64>,
     pub ignored: Option<Synced>,
+    pub kernel: Kernel,
 }
 
 pub struct Open {
@@ -56,6 +57,8 @@ pub struct World {
     pub is_tracing: bool,
     /// The calls made on the run's first machine.
     pub first_calls: Option<u64>,
+    /// The machine as it was after some of the steps.
+    pub past: Vec<Sim>,
 }
 
 impl Script {
@@ -68,6 +71,7 @@ impl Script {
             crashes_everywhere: true,
             failing: Vec::new(),
             ignored: None,
+            kernel: Kernel::default(),
         }
     }
 
@@ -79,7 +83,8 @@ impl Script {
         let failing = (0..rng.choice([0, 0, 3, 30]).unwrap()).map(|_| rng.u64(..2000)).collect();
         // A run that crashes only at its restarts gets much further in the same time.
         let (crashes_everywhere, steps) = if rng.u8(..8) == 0 { (true, 80) } else { (false, 600) };
-        Self { failing, crashes_everywhere, steps, ..Self::new(seed, work, durability) }
+        let kernel = Kernel { reuses_mount_ids: rng.u8(..4) == 0, hides_boot_id: rng.u8(..4) == 0 };
+        Self { failing, crashes_everywhere, steps, kernel, ..Self::new(seed, work, durability) }
     }
 
     pub fn try_run(&self) -> Result<World, Objection> {
@@ -104,6 +109,7 @@ impl Script {
 impl World {
     fn new(script: Script) -> Self {
         let (mut rng, sim) = (Rng::with_seed(script.seed), Sim::new(script.seed));
+        sim.state().machine.kernel = script.kernel;
         let geometry = Geometry {
             segment_bytes: 1024 << rng.u8(u8::from(script.work != Work::Pages)..3),
             checkpoint_bytes: 256 << rng.u8(..6),
@@ -121,6 +127,7 @@ impl World {
             deciding: None,
             bystander: None,
             first_calls: None,
+            past: Vec::new(),
             script,
             rng,
             sim,
@@ -140,6 +147,9 @@ impl World {
         for step in 1..=self.script.steps {
             self.sim.state().machine.now = step.into();
             self.advance().map_err(|objection| format!("step {step}: {objection}"))?;
+            if step.is_power_of_two() || (self.script.steps - step).is_power_of_two() {
+                self.past.push(self.sim.after(Crash::Kill));
+            }
         }
         let (crash, allowed) = (*self.judge.setting.crashes().last().unwrap(), self.allowed());
         self.first_calls.get_or_insert(self.sim.state().calls);
@@ -151,7 +161,8 @@ impl World {
     fn plan(&self) {
         let Script { crashes_everywhere, ref failing, ignored, .. } = self.script;
         let crashes = if crashes_everywhere { self.judge.setting.crashes() } else { &[] };
-        self.sim.state().plan = Plan { crashes, failing: failing.clone(), ignored, is_full: false };
+        self.sim.state().plan =
+            Plan { crashes, failing: failing.clone(), ignored, ..Plan::default() };
     }
 
     fn allowed(&self) -> Vec<Model> {
@@ -249,4 +260,17 @@ impl World {
         }
         Ok(())
     }
+}
+
+/// A run that has ended with work of every phase unfinished.
+pub fn unfinished_run(
+    seeds: std::ops::Range<u64>,
+    durability: Durability,
+    steps: u32,
+) -> impl Iterator<Item = World> {
+    let run = move |seed| {
+        Script { crashes_everywhere: false, steps, ..Script::new(seed, Work::Both, durability) }
+            .run()
+    };
+    seeds.map(run).filter(|world| world.open.iter().any(|open| open.changes.len() > 3))
 }

@@ -166,7 +166,7 @@ fn another_programs_file_is_never_destroyed() {
         ("dir/theirs", |transaction| transaction.mkdir("dir", 0o755)),
     ];
     for ((path, work), expected_originals) in
-        works.into_iter().zip([&[][..], &[], &[], &["file"], &[]])
+        works.into_iter().zip([&[][..], &[], &["file"], &["file"], &[]])
     {
         let place = Place::with(&["file"]);
         let store = place.open();
@@ -224,7 +224,8 @@ fn a_missing_short_or_blank_store_file_gives_the_right_result_or_a_clear_error()
         |file, _| file.set_len(0).unwrap(),
         |file, size| file.set_len(0).and_then(|()| file.set_len(size)).unwrap(),
     ];
-    for name in ["log", "index", "hint", "shared", "lock", "checkpoint.0", "checkpoint.1"] {
+    for name in ["log", "index", "stamps", "hint", "shared", "lock", "checkpoint.0", "checkpoint.1"]
+    {
         for (harm, is_killed) in (0..=harms.len()).flat_map(|harm| [(harm, false), (harm, true)]) {
             let (place, options) = (Place::with(&["file"]), quiet().geometry(SMALL));
             let work = |store: &Store| store.begin().unwrap().rename("file", "moved").unwrap();

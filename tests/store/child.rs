@@ -7,8 +7,9 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use rescind::store::{Options, Store};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, waitpid};
+use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::place::Place;
 
@@ -19,25 +20,48 @@ impl Child {
     pub fn start(work: impl FnOnce()) -> Self {
         // A fork must not catch another test halfway through setting up what a process does once.
         static WARM: Once = Once::new();
-        WARM.call_once(|| Place::new().open().begin().unwrap().create("file", b"", 0o600).unwrap());
+        WARM.call_once(|| {
+            Place::new().open().begin().unwrap().create("file", b"", 0o600).unwrap();
+            // Not in the child, which may have been forked while another test's panic held the hook.
+            let (parent, usual) = (getpid(), std::panic::take_hook());
+            std::panic::set_hook(Box::new(move |panic| match getpid() == parent {
+                true => usual(panic),
+                false => drop(rustix::io::write(
+                    std::io::stderr().as_fd(),
+                    format!("child {panic}\n").as_bytes(),
+                )),
+            }));
+        });
         // SAFETY: the child runs only `work`, and leaves without returning into the test.
         unsafe {
             let pid = libc::fork();
             assert!(pid >= 0);
             if pid == 0 {
-                std::panic::set_hook(Box::new(|panic| {
-                    drop(
-                        std::io::stderr()
-                            .as_fd()
-                            .try_clone_to_owned()
-                            .map(|fd| rustix::io::write(fd, format!("child {panic}\n").as_bytes())),
-                    )
-                }));
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
             }
             Self(Pid::from_raw(pid))
         }
+    }
+
+    /// Starts it as process 1 of a PID namespace of its own, as a container would.
+    pub fn contained(work: impl FnOnce()) -> Self {
+        let own = std::fs::File::open("/proc/thread-self/ns/pid").unwrap();
+        // SAFETY: no descriptor table is unshared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWPID) }.unwrap();
+        let child = Self::start(|| {
+            assert_eq!(getpid(), Pid::INIT);
+            work();
+        });
+        move_into_link_name_space(own.as_fd(), None).unwrap();
+        child
+    }
+
+    pub fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
+        kill_process(self.0.unwrap(), Signal::STOP).unwrap();
+        assert!(waitpid(self.0, WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+        let result = work();
+        kill_process(self.0.unwrap(), Signal::CONT).map(|()| result).unwrap()
     }
 
     fn status(&mut self) -> WaitStatus {
@@ -85,6 +109,23 @@ pub fn counters<const COUNT: usize>() -> &'static [AtomicU64; COUNT] {
     // SAFETY: the memory is zeroed, aligned and never unmapped.
     unsafe {
         &*mmap_anonymous(std::ptr::null_mut(), 8 * COUNT, access, MapFlags::SHARED).unwrap().cast()
+    }
+}
+
+/// Counters that any process can open.
+pub fn counters_in<const COUNT: usize>(path: &std::path::Path) -> &'static [AtomicU64; COUNT] {
+    let file = std::fs::File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)
+        .unwrap();
+    file.set_len(8 * COUNT as u64).unwrap();
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the memory is within the file, aligned and never unmapped.
+    unsafe {
+        &*mmap(std::ptr::null_mut(), 8 * COUNT, access, MapFlags::SHARED, file, 0).unwrap().cast()
     }
 }
 

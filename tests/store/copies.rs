@@ -88,8 +88,9 @@ fn once_it_is_in_use_a_copy_knows_another_programs_file() {
 #[test]
 fn a_copy_that_lacks_the_held_files_says_so() {
     let copy = killed().0.copy();
-    let xid = copy.open().unfinished().unwrap()[0].xid;
-    fs::remove_dir_all(copy.at(format!(".rescind/hold-{xid}"))).unwrap();
+    for held in copy.own_names("hold-") {
+        fs::remove_file(&held).or_else(|_| fs::remove_dir_all(&held)).unwrap();
+    }
     for path in ["file", "gone"] {
         assert_eq!(kind(copy.open().settle(path)), ErrorKind::Unrestored, "{path}");
     }

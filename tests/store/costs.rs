@@ -14,12 +14,16 @@ struct Counting;
 thread_local! {
     /// The bytes that this thread holds, and the most that it has held.
     static HEAP: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
+    static LIMIT: Cell<isize> = const { Cell::new(isize::MAX) };
 }
 
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let (held, most) = HEAP.get();
+        if held + layout.size() as isize > LIMIT.get() {
+            return std::ptr::null_mut();
+        }
         HEAP.set((held + layout.size() as isize, most.max(held + layout.size() as isize)));
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
@@ -39,6 +43,14 @@ pub fn peak_heap_bytes(work: impl FnOnce()) -> isize {
     HEAP.set((0, 0));
     work();
     HEAP.get().1
+}
+
+/// Lets this thread allocate only so much more.
+pub fn with_heap_limit<T>(limit_bytes: isize, work: impl FnOnce() -> T) -> T {
+    LIMIT.set(HEAP.get().0 + limit_bytes);
+    let result = work();
+    LIMIT.set(isize::MAX);
+    result
 }
 
 pub fn log_pages(store: &Store, keys: impl IntoIterator<Item = u64>) -> Transaction {
@@ -183,6 +195,17 @@ fn threads_that_flush_together_share_one_sync() {
         std::thread::scope(|scope| (0..8).for_each(|key| drop(scope.spawn(move || write(key)))))
     });
     assert_eq!(syncs, 1);
+}
+
+#[test]
+fn replacing_one_file_takes_four_syncs() {
+    let place = Place::with(&["dir/", "dir/file"]);
+    let store = rescind::open(&place.root, quiet().durability(Durability::Power)).unwrap();
+    let mut transaction = store.begin().unwrap();
+    let (_, syncs) = cost_of(&store, || {
+        transaction.replace("dir/file", b"new").and_then(|()| transaction.commit()).unwrap()
+    });
+    assert_eq!((syncs, place.own_names("hold-")), (4, vec![]));
 }
 
 #[test]

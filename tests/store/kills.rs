@@ -4,6 +4,9 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -12,21 +15,34 @@ use rescind::ErrorKind;
 use rescind::store::{Durability, Geometry, Options, Result, Scope, Store, Transaction};
 use rescind::undo::{NewRecord, Record};
 
-use crate::child::{Child, counters, wait_until};
-use crate::place::{Place, SMALL, quiet};
+use crate::child::{Child, counters, counters_in, wait_until};
+use crate::costs::{log_pages, pull_all};
+use crate::place::{Place, SMALL, can, is_root, quiet};
+use crate::setups::fresh_process;
 
 const TELLERS: usize = 3;
 const ACCOUNTS: u64 = 12;
+
+/// What the tellers run in.
+#[derive(Clone)]
+enum Hiring {
+    Forks,
+    Containers,
+    /// Every other one is this build of the tests, made with another C library.
+    Beside(PathBuf),
+}
 
 struct Bank {
     place: Place,
     pages: File,
     options: Options,
+    durability: Durability,
+    hiring: Hiring,
     acknowledged: &'static [AtomicU64; TELLERS],
 }
 
 impl Bank {
-    fn new(durability: Durability) -> Self {
+    fn new(durability: Durability, hiring: &Hiring) -> Self {
         let place = Place::with(&["accounts/", "tellers/"]);
         (0..ACCOUNTS).for_each(|account| {
             fs::write(place.at(format!("accounts/{account}")), [0; 8]).unwrap()
@@ -34,14 +50,15 @@ impl Bank {
         (0..TELLERS)
             .for_each(|teller| fs::write(place.at(format!("tellers/{teller}.0")), "0").unwrap());
         fs::write(place.at("pages"), [0; 8 * ACCOUNTS as usize]).unwrap();
+        Self::at(place, durability, hiring.clone())
+    }
+
+    fn at(place: Place, durability: Durability, hiring: Hiring) -> Self {
         let pages = File::options().read(true).write(true).open(place.at("pages")).unwrap();
         let geometry = Geometry { segment_bytes: 16 << 10, checkpoint_bytes: 8 << 10, ..SMALL };
-        Self {
-            place,
-            pages,
-            options: Options::default().durability(durability).geometry(geometry),
-            acknowledged: counters(),
-        }
+        let options = Options::default().durability(durability).geometry(geometry);
+        let acknowledged = counters_in(&place.root.with_file_name("acknowledged"));
+        Self { place, pages, options, durability, hiring, acknowledged }
     }
 
     fn open(&self) -> Store {
@@ -140,31 +157,43 @@ impl Bank {
         counts[0]
     }
 
-    fn hire(&self, teller: usize, mut rng: Rng) -> Child {
-        Child::start(|| {
-            let store = self.open();
-            let mut count = self.count_of(&store, teller, &mut rng);
-            loop {
-                let drained =
-                    if rng.u8(..8) == 0 { self.settle_pages(&store, Scope::Any) } else { Ok(()) };
-                match drained.and_then(|()| self.transfer(&store, teller, count, &mut rng)) {
-                    Ok(committed) => count += u64::from(committed),
-                    Err(error)
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::Conflict
-                                | ErrorKind::NotReady
-                                | ErrorKind::UndoPending
-                                | ErrorKind::Full
-                        ) =>
-                    {
-                        std::thread::yield_now();
-                    }
-                    Err(error) => panic!("{error}"),
-                }
-                self.acknowledged[teller].store(count, SeqCst);
+    fn hire(&self, teller: usize, rng: Rng) -> Child {
+        match &self.hiring {
+            Hiring::Containers => Child::contained(|| self.serve(teller, rng)),
+            Hiring::Beside(program) if teller % 2 == 0 => {
+                let mut command = fresh_process(program, "kills::teller");
+                let is_power = u8::from(self.durability == Durability::Power);
+                command.env("RESCIND_TELLER", format!("{teller} {} {is_power}", rng.get_seed()));
+                command.env("RESCIND_BANK", &self.place.root);
+                Child::start(|| panic!("{}", command.exec()))
             }
-        })
+            _ => Child::start(|| self.serve(teller, rng)),
+        }
+    }
+
+    fn serve(&self, teller: usize, mut rng: Rng) {
+        let store = self.open();
+        let mut count = self.count_of(&store, teller, &mut rng);
+        loop {
+            let drained =
+                if rng.u8(..8) == 0 { self.settle_pages(&store, Scope::Any) } else { Ok(()) };
+            match drained.and_then(|()| self.transfer(&store, teller, count, &mut rng)) {
+                Ok(committed) => count += u64::from(committed),
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Conflict
+                            | ErrorKind::NotReady
+                            | ErrorKind::UndoPending
+                            | ErrorKind::Full
+                    ) =>
+                {
+                    std::thread::yield_now();
+                }
+                Err(error) => panic!("{error}"),
+            }
+            self.acknowledged[teller].store(count, SeqCst);
+        }
     }
 
     fn audit(&self, store: &Store, rng: &mut Rng) {
@@ -270,9 +299,10 @@ fn kill_an_appender_and_a_drainer(place: &Place, done: &[AtomicU64; 2], rng: &mu
     2
 }
 
-fn kill_until(seed: u64, mut is_done: impl FnMut(usize) -> bool) -> usize {
+fn kill_until(seed: u64, hiring: &Hiring, mut is_done: impl FnMut(usize) -> bool) -> usize {
     let (mut rng, mut kills) = (Rng::with_seed(seed), 0);
-    let banks = [Durability::Process, Durability::Process, Durability::Power].map(Bank::new);
+    let banks = [Durability::Process, Durability::Process, Durability::Power]
+        .map(|level| Bank::new(level, hiring));
     let (place, done) = (Place::new(), counters());
     while !is_done(kills) {
         kills += kill_an_appender_and_a_drainer(&place, done, &mut rng);
@@ -284,7 +314,75 @@ fn kill_until(seed: u64, mut is_done: impl FnMut(usize) -> bool) -> usize {
 
 #[test]
 fn nothing_is_lost_when_one_process_or_all_are_killed() {
-    kill_until(1, |kills| kills >= 500);
+    kill_until(1, &Hiring::Forks, |kills| kills >= 500);
+}
+
+fn has_containers() -> bool {
+    can(
+        is_root()
+            && Command::new("unshare")
+                .args(["-pf", "true"])
+                .status()
+                .is_ok_and(|run| run.success()),
+        "PID namespaces",
+    )
+}
+
+#[test]
+fn nothing_is_lost_when_each_is_process_1_of_its_own_container() {
+    if has_containers() {
+        kill_until(2, &Hiring::Containers, |kills| kills >= 300);
+    }
+}
+
+/// Two append, and so hold the mutex most of the time, while a third is killed as it waits for it.
+#[test]
+fn a_waiter_that_is_killed_in_a_container_frees_no_ones_mutex() {
+    let (place, counts) = (Place::new(), counters::<3>());
+    let open = || rescind::open(&place.root, quiet().geometry(SMALL)).unwrap();
+    let appender = |number: usize| {
+        let before = counts[number].load(SeqCst);
+        let child = Child::contained(|| {
+            let store = open();
+            loop {
+                log_pages(&store, (0..20).map(|key| (number as u64) << 32 | key)).commit().unwrap();
+                counts[number].fetch_add(1, SeqCst);
+            }
+        });
+        wait_until(|| counts[number].load(SeqCst) > before);
+        child
+    };
+    if has_containers() {
+        let (store, steady) = (open(), [0, 1].map(appender));
+        for _ in 0..60 {
+            appender(2).kill();
+            pull_all(&store, Scope::Any);
+        }
+        store.verify().unwrap();
+        steady.into_iter().for_each(Child::kill);
+    }
+}
+
+#[test]
+#[ignore = "`make test-musl` runs it"]
+fn nothing_is_lost_beside_a_build_with_another_c_library() {
+    let program =
+        std::env::var_os("RESCIND_OTHER_BUILD").expect("RESCIND_OTHER_BUILD names no program");
+    kill_until(3, &Hiring::Beside(program.into()), |kills| kills >= 1000);
+}
+
+#[test]
+#[ignore = "another test runs it"]
+fn teller() {
+    let numbers = std::env::var("RESCIND_TELLER").unwrap();
+    let [teller, seed, is_power] =
+        numbers.split(' ').map(|number| number.parse().unwrap()).collect::<Vec<u64>>()[..]
+    else {
+        panic!("{numbers}")
+    };
+    let place = Place::existing(std::env::var_os("RESCIND_BANK").unwrap().into());
+    let durability = if is_power == 1 { Durability::Power } else { Durability::Process };
+    Bank::at(place, durability, Hiring::Forks).serve(teller as usize, Rng::with_seed(seed));
 }
 
 /// Takes a fifth of the time, and leaves the rest to the simulator.
@@ -295,7 +393,10 @@ fn soak() {
         Instant::now(),
         std::env::var("RESCIND_SOAK_SECONDS").map_or(10, |text| text.parse().unwrap()),
     );
-    let kills =
-        kill_until(fastrand::u64(..), |_| start.elapsed() >= Duration::from_secs(seconds) / 5);
+    let kills = kill_until(
+        fastrand::u64(..),
+        if has_containers() { &Hiring::Containers } else { &Hiring::Forks },
+        |_| start.elapsed() >= Duration::from_secs(seconds) / 5,
+    );
     println!("{kills} real kills: nothing lost");
 }

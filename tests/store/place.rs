@@ -175,7 +175,7 @@ pub struct Place {
     pub root: PathBuf,
     mounts: Vec<PathBuf>,
     /// Holds the root, so that a test has an outside of its own.
-    _outside: tempfile::TempDir,
+    _outside: Option<tempfile::TempDir>,
 }
 
 impl Place {
@@ -183,7 +183,12 @@ impl Place {
         let outside = tempfile::tempdir().unwrap();
         let root = outside.path().canonicalize().unwrap().join("root");
         fs::create_dir(&root).unwrap();
-        Self { root, mounts: Vec::new(), _outside: outside }
+        Self { root, mounts: Vec::new(), _outside: Some(outside) }
+    }
+
+    /// One that another process has made.
+    pub fn existing(root: PathBuf) -> Self {
+        Self { root, mounts: Vec::new(), _outside: None }
     }
 
     /// Each path is a file that holds its own name, or a directory if it ends in a slash.
@@ -218,6 +223,14 @@ impl Place {
 
     pub fn read(&self, path: &str) -> String {
         fs::read_to_string(self.at(path)).unwrap()
+    }
+
+    /// What there is in `.rescind` with a name that starts so.
+    pub fn own_names(&self, prefix: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.at(".rescind")).unwrap().map(|entry| entry.unwrap());
+        let named = entries
+            .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+        named.map(|entry| entry.path()).collect()
     }
 
     pub fn mode(&self, path: &str) -> u32 {

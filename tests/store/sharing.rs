@@ -142,7 +142,7 @@ fn inspecting_changes_nothing() {
     );
     killed_after(&place, quiet(), |store| log_pages(store, 0..5));
     let own_files = || {
-        ["log", "index", "hint", "shared", "checkpoint.0"]
+        ["log", "index", "stamps", "hint", "shared", "checkpoint.0"]
             .map(|name| std::fs::read(place.at(".rescind").join(name)).unwrap())
     };
     let before = own_files();

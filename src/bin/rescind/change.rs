@@ -48,6 +48,8 @@ pub fn recover(out: &mut Output, root: &Root, accept_unvouched: bool, wait: bool
     let (found, before) = (store.recovery(), store.counters()?);
     if wait {
         drain(&store)?;
+        // Only to build a stale index again. Damage that no undo has met is for `verify` to report.
+        let _ = store.verify();
     }
     let after = store.counters()?;
     store.close()?;

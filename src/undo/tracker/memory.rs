@@ -193,6 +193,7 @@ impl<'a> Tracker<'a> {
                         transactions,
                     ),
                     covered: Covered::default(),
+                    witness: (),
                 },
             }
         }

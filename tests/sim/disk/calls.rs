@@ -1,14 +1,16 @@
 //! The system calls, for a user with every privilege and a umask of 022.
 
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 use rescind::store::disk::{
-    Change, Disk, Errno, Fd, FileType, Io, Lock, Open, Privileges, Reach, Stat,
+    Boot, Change, Disk, Errno, Fd, FileType, Io, Lock, Open, Privileges, Reach, Stat,
 };
 
 use super::contents::SECTOR_BYTES;
 use super::{Feature, Id, Machine, ROOT, Sim, State, Synced};
-use crate::{bystander, host};
+use crate::{bystander, host, turns};
 
 const UMASK: u32 = 0o022;
 
@@ -144,7 +146,8 @@ impl Disk for Sim {
     }
 
     fn open(&self, dir: Fd, name: &[u8], how: Open) -> Io<Fd> {
-        let machine = &mut self.look()?.machine;
+        // The store opens this one under a lock that all the threads of a real process share.
+        let machine = &mut if name == b"lock" { self.look_at_once() } else { self.look() }?.machine;
         let id = match (machine.find(dir, name), how) {
             (Err(Errno::NOENT), Open::Create) => {
                 machine.make_named(dir, name, FileType::Regular, 0o600, b"")?
@@ -161,7 +164,11 @@ impl Disk for Sim {
             (FileType::Symlink, _) => return Err(Errno::LOOP),
             _ => id,
         };
-        Ok(machine.open(id))
+        let fd = machine.open(id);
+        if name == b"lock" {
+            turns::note_lock_file(fd);
+        }
+        Ok(fd)
     }
 
     fn close(&self, fd: Fd) {
@@ -190,6 +197,9 @@ impl Disk for Sim {
         if state.plan.is_full && !self.is_reliable && offset as usize + bytes.len() > room {
             return Err(Errno::NOSPC);
         }
+        if !self.is_reliable {
+            state.check_space(id, offset, bytes.len())?;
+        }
         let count = if outcome.is_ok() { bytes.len() } else { state.rng.usize(..=bytes.len()) };
         if count != 0 {
             state.touch(fd)?.write(offset as usize, &bytes[..count]);
@@ -211,6 +221,8 @@ impl Disk for Sim {
         let grows = self.reliable().stat(fd, b"")?.size_bytes < end;
         let (mut state, outcome) = self.alter("allocate", grows);
         if outcome.map(|()| grows)? {
+            let id = state.machine.find(fd, b"")?;
+            state.check_space(id, offset, size_bytes as usize)?;
             state.touch(fd)?.resize(end as usize);
         }
         Ok(())
@@ -245,7 +257,7 @@ impl Disk for Sim {
         let kind = state.kind_of_sync(state.machine.find(fd, b"")?, reach);
         drop(state);
         let pause = || {
-            if matches!(kind, Synced::Index | Synced::Checkpoint) {
+            if matches!(kind, Synced::Index | Synced::Stamps | Synced::Checkpoint) {
                 bystander::pause()
             }
         };
@@ -267,7 +279,6 @@ impl Disk for Sim {
     fn lock(&self, fd: Fd, byte: u64, how: Lock) -> Io<bool> {
         let locks = &mut self.look()?.machine.locks;
         let is_free = !locks.iter().any(|lock| lock.0 != fd && lock.1 == byte);
-        assert!(is_free || how != Lock::Wait, "the only thread waits for a lock");
         locks.retain(|&lock| lock != (fd, byte));
         locks.extend((is_free && how != Lock::Release).then_some((fd, byte)));
         Ok(is_free)
@@ -282,12 +293,21 @@ impl Disk for Sim {
             .any(|lock| lock.0 != fd && (first_byte..first_byte + count).contains(&lock.1)))
     }
 
+    /// Time passes only for a sleeper whom nothing has woken by its next turn.
+    fn sleep(&self, word: &AtomicU32, seen: u32, limit: Duration) -> Duration {
+        assert!(turns::offer() || word.load(SeqCst) != seen, "the only thread waits");
+        if word.load(SeqCst) == seen { limit } else { Duration::ZERO }
+    }
+
+    fn wake(&self, _: &AtomicU32, _: u32) {}
+
     fn stat(&self, dir: Fd, name: &[u8]) -> Io<Stat> {
         let [has_identity, has_mount] =
             [Feature::Identity, Feature::MountId].map(|each| u64::from(!self.lacks(each)));
         let machine = &mut self.look()?.machine;
         let id = machine.find(dir, name)?;
-        let copies = machine.copies;
+        let (copies, is_mount_unique) = (machine.copies, !machine.kernel.reuses_mount_ids);
+        let mount = 1 + copies + if is_mount_unique { machine.mounts } else { 0 };
         let inode = machine.inode(id);
         let (size_bytes, &super::Attributes { mode, uid, gid, modified, .. }) =
             (inode.contents.bytes().len() as u64, inode.attributes());
@@ -304,7 +324,8 @@ impl Disk for Sim {
             inode,
             born: born * has_identity,
             device: 1,
-            mount: (1 + copies) * has_mount,
+            mount: mount * has_mount,
+            is_mount_unique,
         })
     }
 
@@ -394,11 +415,12 @@ impl Disk for Sim {
         })
     }
 
-    fn boot(&self) -> Io<u64> {
-        if self.lacks(Feature::BootId) {
-            return Err(Errno::NOENT);
+    fn boot(&self) -> Boot {
+        let machine = &self.state().machine;
+        Boot {
+            id: if machine.kernel.hides_boot_id { 0 } else { machine.boot + 1 },
+            time: machine.boot + 1000,
         }
-        Ok(self.look()?.machine.boot + 1)
     }
 
     fn random(&self) -> Io<u64> {

@@ -60,8 +60,19 @@ struct Naming {
     needs: Vec<u64>,
 }
 
+/// What the kernel will not say.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Kernel {
+    /// As before Linux 6.8.
+    pub reuses_mount_ids: bool,
+    pub hides_boot_id: bool,
+}
+
 #[derive(Default)]
 pub struct Machine {
+    pub kernel: Kernel,
+    /// How many times the file system has been mounted again.
+    pub mounts: u64,
     pub inodes: BTreeMap<Id, Inode>,
     pub descriptors: BTreeMap<Fd, Id>,
     pub locks: Vec<(Fd, u64)>,
@@ -211,12 +222,18 @@ impl Machine {
         Self {
             inodes,
             namings: self.namings.clone(),
+            kernel: self.kernel,
+            mounts: self.mounts,
             boot: self.boot,
             copies: self.copies,
             now: self.now,
             serial: self.serial,
             ..Self::default()
         }
+    }
+
+    pub fn on_boot(self, boot: u64) -> Self {
+        Self { boot, ..self }
     }
 
     /// Every file gets a new identity, and often the number that another had.
@@ -252,6 +269,8 @@ impl Machine {
         }
         Self {
             inodes,
+            kernel: self.kernel,
+            mounts: self.mounts + 1,
             boot: self.boot + 1,
             copies: self.copies,
             now: self.now,

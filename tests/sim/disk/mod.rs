@@ -6,18 +6,21 @@
 mod calls;
 mod contents;
 mod machine;
+mod space;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
 use rescind::store::disk::{Disk, Errno, FileType, Io, Reach};
 
-pub use machine::{Attributes, Id, Machine, ROOT};
+pub use machine::{Attributes, Id, Kernel, Machine, ROOT};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Crash {
     Kill,
     PowerCut,
+    /// The file system loses what a power cut would take, and is mounted again on the same boot.
+    Remount,
 }
 
 /// What a sync is of.
@@ -25,6 +28,7 @@ pub enum Crash {
 pub enum Synced {
     Log,
     Index,
+    Stamps,
     Checkpoint,
     Directory,
     File,
@@ -35,7 +39,6 @@ pub enum Synced {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feature {
     MountId,
-    BootId,
     Exchange,
     Allocation,
     Identity,
@@ -50,6 +53,8 @@ pub struct Plan {
     pub failing: Vec<u64>,
     /// Every call that needs space fails.
     pub is_full: bool,
+    /// No call may take the space in use past this many bytes.
+    pub capacity_bytes: Option<usize>,
     /// These syncs do nothing, and say that they did.
     pub ignored: Option<Synced>,
 }
@@ -66,6 +71,8 @@ pub struct State {
     pub plan: Plan,
     pub calls: u64,
     pub failures: u64,
+    /// The calls that found the disk at its capacity.
+    pub refusals: u64,
     pub images: Vec<Image>,
     /// Without it nothing unsynced is ever lost, which is faster for a machine that will not crash.
     pub is_tracking: bool,
@@ -93,6 +100,7 @@ impl Sim {
             plan,
             calls: 0,
             failures: 0,
+            refusals: 0,
             images,
             is_tracking: true,
             lacks: None,
@@ -116,13 +124,19 @@ impl Sim {
         self.state().after(crash)
     }
 
-    /// What copying the root of this machine, on which nothing runs, would make.
-    pub fn copied(&self) -> Self {
+    /// The machine with no process running, and all that it wrote on the disk.
+    pub fn synced(&self) -> Self {
         let copy = self.after(Crash::Kill);
         let disk = copy.reliable();
         let root = disk.open_root(b"").unwrap().0;
         disk.sync(root, Reach::FileSystem).unwrap();
         disk.close(root);
+        copy
+    }
+
+    /// What copying the root of this machine, on which nothing runs, would make.
+    pub fn copied(&self) -> Self {
+        let copy = self.synced();
         copy.state().machine.renumber();
         copy
     }
@@ -133,12 +147,18 @@ impl Sim {
 
     /// Starts a call that only looks.
     fn look(&self) -> Io<MutexGuard<'_, State>> {
+        crate::turns::offer();
+        self.look_at_once()
+    }
+
+    fn look_at_once(&self) -> Io<MutexGuard<'_, State>> {
         let mut state = self.state();
         if !self.is_reliable && state.is_failing() { Err(Errno::IO) } else { Ok(state) }
     }
 
     /// Starts a call that changes something, and says whether it is to fail.
     fn alter(&self, call: &'static str, needs_space: bool) -> (MutexGuard<'_, State>, Io<()>) {
+        crate::turns::offer();
         let mut state = self.state();
         state.crash_point(call);
         let outcome = match self.is_reliable {
@@ -169,6 +189,9 @@ impl State {
         let machine = match crash {
             Crash::Kill => self.machine.after_kill(),
             Crash::PowerCut => self.machine.after_power_cut(&mut self.rng),
+            Crash::Remount => {
+                self.machine.after_power_cut(&mut self.rng).on_boot(self.machine.boot)
+            }
         };
         Sim::of(machine, self.rng.fork())
     }
@@ -204,7 +227,9 @@ impl State {
         let home = &self.machine.inodes[&self.machine.inodes[&ROOT].entries[&b".rescind"[..]]];
         home.entries
             .keys()
-            .filter_map(|name| str::from_utf8(name.strip_prefix(b"hold-")?).ok()?.parse().ok())
+            .filter_map(|name| {
+                str::from_utf8(name.strip_prefix(b"hold-")?).ok()?.split('.').next()?.parse().ok()
+            })
             .collect()
     }
 
@@ -214,6 +239,7 @@ impl State {
             Reach::FileSystem => Synced::FileSystem,
             _ if self.machine.inodes[&id].file_type == FileType::Directory => Synced::Directory,
             _ if is("log") => Synced::Log,
+            _ if is("stamps") => Synced::Stamps,
             _ if is("index") => Synced::Index,
             _ if is("checkpoint.0") || is("checkpoint.1") => Synced::Checkpoint,
             _ => Synced::File,

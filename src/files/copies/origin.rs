@@ -1,0 +1,196 @@
+//! Knowing whether the root is a copy, and what its records mean there.
+//!
+//! Records know files by inode, and a copy has new ones. The file `origin-*` is named after the
+//! log's own identity. If that has changed, the pending records are translated once, and the
+//! translations are kept in a file of the new name.
+//! 1. Nothing beneath the root is changed or settled but through a [`Site`].
+//! 2. The old name goes only when the new one is durable.
+
+use std::string::String;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::vec::Vec;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::translate::{Translation, translate};
+use crate::files::records::inverse::Identity;
+use crate::files::root::Root;
+use crate::os::disk::{Change, Fd, Open, Reach};
+use crate::os::error::{Doing, Result};
+use crate::os::file::File;
+use crate::os::memory;
+use crate::store::face::Owner;
+
+const PREFIX: &str = "origin-";
+const SCRATCH: &str = "origin.new";
+/// Seeds the checksum. Change it with `Translation`, and older files are made again.
+const LAYOUT: u64 = 1;
+
+/// Empty unless the root was copied with file operations unfinished.
+struct Translations {
+    /// By position.
+    records: Vec<Translation>,
+    /// A key here, a transaction, and the key that its records name. Sorted.
+    keys: Vec<[u64; 3]>,
+}
+
+impl Translations {
+    fn new(mut records: Vec<Translation>) -> Result<Self> {
+        records.sort_unstable_by_key(|record| record.position);
+        let pairs = records
+            .iter()
+            .flat_map(|record| record.keys.map(|[here, former]| [here, record.xid, former]));
+        let (pairs, mut keys) = (pairs.filter(|&[here, ..]| here != 0), Vec::new());
+        memory::grow(&mut keys, pairs.clone().count())?;
+        keys.extend(pairs);
+        keys.sort_unstable();
+        keys.dedup();
+        Ok(Self { records, keys })
+    }
+}
+
+/// A root in which every pending record's files are known.
+#[derive(Clone, Copy)]
+pub(in crate::files) struct Site<'r> {
+    pub root: &'r Root,
+    translations: &'r Translations,
+}
+
+impl Site<'_> {
+    pub fn translation(&self, position: u64) -> Option<&Translation> {
+        let records = &self.translations.records;
+        records
+            .binary_search_by_key(&position, |record| record.position)
+            .ok()
+            .map(|at| &records[at])
+    }
+
+    /// The transaction with a pending record on a key, and the key as that record names it.
+    pub fn owner(&self, key: u64, asker: Option<u64>) -> Result<Option<(Owner, u64)>> {
+        let (store, keys) = (&self.root.store, &self.translations.keys);
+        let first = keys.partition_point(|&[here, ..]| here < key);
+        for &[_, xid, former] in keys[first..].iter().take_while(|&&[here, ..]| here == key) {
+            if let Some(owner) = store.owner(former, asker)?.filter(|owner| owner.xid == xid) {
+                return Ok(Some((owner, former)));
+            }
+        }
+        Ok(store.owner(key, asker)?.map(|owner| (owner, key)))
+    }
+}
+
+#[derive(Default)]
+pub(in crate::files) struct Origin {
+    translations: OnceLock<Translations>,
+    loading: Mutex<()>,
+}
+
+impl Origin {
+    /// The caller holds no lease.
+    #[inline]
+    pub fn load<'r>(&'r self, root: &'r Root) -> Result<Site<'r>> {
+        let translations = self.translations.get().map_or_else(|| self.load_first(root), Ok)?;
+        Ok(Site { root, translations })
+    }
+
+    #[cold]
+    fn load_first(&self, root: &Root) -> Result<&Translations> {
+        root.store.check_writable()?;
+        let _one_thread = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(translations) = self.translations.get() {
+            return Ok(translations);
+        }
+        let translations = Translations::new(root.store.exclusively(|| read_or_translate(root))?)?;
+        Ok(self.translations.get_or_init(|| translations))
+    }
+}
+
+fn read_or_translate(root: &Root) -> Result<Vec<Translation>> {
+    let (here, mut own, mut former) = (identity_of_log(root)?, None, Vec::new());
+    root.store.home().list(|name| match identity_in(name) {
+        Some(named) if named.is(&here) => own = Some(name_of(&named)),
+        named => former.extend(named.as_ref().map(name_of)),
+    })?;
+    let records = match &own {
+        Some(name) => match read(root, name)? {
+            Some(records) if former.is_empty() => return Ok(records),
+            Some(records) => records,
+            None => write(root, name, Change::ExchangeWith)?,
+        },
+        // The store is new. Or with no sign of a copy, a file that differs may be another program's.
+        None if former.is_empty() => {
+            root.store.home().file(&name_of(&here), Open::Create).map(|_| Vec::new())?
+        }
+        None => write(root, &name_of(&here), Change::MoveFrom)?,
+    };
+    sync(root, root.home.0)?;
+    for name in former {
+        root.disk.change(root.home.0, name.as_bytes(), Change::Unlink).doing("removing", &name)?;
+    }
+    Ok(records)
+}
+
+fn identity_of_log(root: &Root) -> Result<Identity> {
+    let stat = root.disk.stat(root.home.0, b"log").doing("reading", "log")?;
+    Ok(Identity::of(&*root.disk, root.home.0, b"log", &stat))
+}
+
+fn name_of(identity: &Identity) -> String {
+    let [inode, born, generation] = identity.numbers();
+    std::format!("{PREFIX}{inode}-{born}-{generation}")
+}
+
+fn identity_in(name: &[u8]) -> Option<Identity> {
+    let numbers = str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.split('-');
+    let numbers: Vec<u64> = numbers.map(str::parse).collect::<Result<_, _>>().ok()?;
+    let identity = Identity::default().with_numbers(numbers.try_into().ok()?);
+    (name_of(&identity).as_bytes() == name).then_some(identity)
+}
+
+fn sync(root: &Root, fd: Fd) -> Result<()> {
+    if root.is_power { root.store.sync(fd, Reach::Inode) } else { Ok(()) }
+}
+
+/// `None` if the file is damaged or has another layout. Empties it once its transactions have ended.
+fn read(root: &Root, name: &str) -> Result<Option<Vec<Translation>>> {
+    let (disk, home) = (&root.disk, root.home.0);
+    let size_bytes = disk.stat(home, name.as_bytes()).doing("reading", name)?.size_bytes as usize;
+    if size_bytes == 0 {
+        return Ok(Some(Vec::new()));
+    }
+    let file = File::open(disk, home, name.as_bytes(), Open::ReadWrite).doing("opening", name)?;
+    let mut records =
+        memory::filled(Translation::new_zeroed(), size_bytes / size_of::<Translation>())?;
+    let mut checksum = 0u64;
+    disk.read(file.fd, 0, checksum.as_mut_bytes()).doing("reading", name)?;
+    disk.read(file.fd, 8, records.as_mut_bytes()).doing("reading", name)?;
+    if checksum != xxh3_64_with_seed(records.as_bytes(), LAYOUT) {
+        return Ok(None);
+    }
+    let mut unfinished = root.store.unfinished()?;
+    unfinished.sort_unstable();
+    records.retain(|record| unfinished.binary_search(&record.xid).is_ok());
+    if records.is_empty() {
+        disk.set_size(file.fd, 0).doing("emptying", name)?;
+    }
+    Ok(Some(records))
+}
+
+/// Translates the records, and has `put` give their file its name.
+fn write(
+    root: &Root,
+    name: &str,
+    put: fn(Fd, &'static [u8]) -> Change<'static>,
+) -> Result<Vec<Translation>> {
+    let (disk, home, records) = (&root.disk, root.home.0, translate(root)?);
+    let file = File::open(disk, home, SCRATCH.as_bytes(), Open::Create).doing("making", SCRATCH)?;
+    disk.set_size(file.fd, 0).doing("emptying", SCRATCH)?;
+    if !records.is_empty() {
+        let checksum = xxh3_64_with_seed(records.as_bytes(), LAYOUT);
+        disk.write(file.fd, 0, checksum.as_bytes()).doing("writing", SCRATCH)?;
+        disk.write(file.fd, 8, records.as_bytes()).doing("writing", SCRATCH)?;
+    }
+    sync(root, file.fd)?;
+    disk.change(home, name.as_bytes(), put(home, SCRATCH.as_bytes())).doing("making", name)?;
+    Ok(records)
+}

@@ -1,0 +1,150 @@
+//! Building a new file in the hold, and planning its move to its name.
+
+use smallvec::smallvec;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::operation::Operation;
+use super::planner::{Attributes, Planner, Staged};
+use super::step::{Action, Keys, Step, move_error};
+use super::values::{CAPABILITIES, creation_mode};
+use crate::files::hold::Unlogged;
+use crate::files::paths::keys;
+use crate::files::paths::resolve::{Found, Stop};
+use crate::files::records::inverse::{Identity, Inverse, Likeness};
+use crate::os::disk::{Change, Errno, Io, Open, Stat};
+use crate::os::error::Result;
+use crate::os::file::File;
+
+const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+
+impl<'r> Planner<'_, 'r, '_> {
+    pub fn place_staged(&mut self, mut found: Found) -> Result<(), Stop> {
+        let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
+        // The new file takes after the old one as the batch's earlier operations leave it.
+        if old.is_some_and(|(_, key)| self.guard.round.touches(key)) {
+            return Err(Stop::Round);
+        }
+        // A new inode may have the number, and so the key, of one that a power cut took.
+        self.plan.staged.as_ref().map_or(Ok(false), |staged| self.guard.check(staged.key))?;
+        let Some(staged) = self.take_staged(&found)? else {
+            self.plan.to_stage = Some(found);
+            return Err(Stop::Stage);
+        };
+        let (places, mut keys): (_, Keys) =
+            ([staged.file.held.place(), found.place()], smallvec![found.name_key(), staged.key]);
+        keys.extend(old.map(|(_, key)| key));
+        let inverse = old.zip(found.stat).map_or(
+            Inverse::Move(places, staged.identity),
+            |((old, _), stat)| {
+                Inverse::Exchange(
+                    places,
+                    [staged.identity, old],
+                    Likeness::of(&stat, staged.contents_hash),
+                )
+            },
+        );
+        self.plan.step = Some(Step::new(keys, inverse, Action::Move));
+        self.plan.staged = Some(staged);
+        self.plan.touched.push(found);
+        Ok(())
+    }
+
+    /// The staged file, unless what it took after has changed. No key was held while it was built.
+    fn take_staged(&mut self, found: &Found) -> Result<Option<Staged<'r>>, Stop> {
+        let Some(staged) = &self.plan.staged else { return Ok(None) };
+        let is_current = staged.built_for == (found.parent.key, found.stat)
+            && (staged.releases == self.root.store.releases()
+                || staged.attributes == self.attributes_to_keep(found)?);
+        Ok(self.plan.staged.take().filter(|_| is_current))
+    }
+
+    /// New contents do not keep capabilities, as after any write. The ACL goes last, since it may
+    /// take away the permission that setting the others needs.
+    fn attributes_to_keep(&self, found: &Found) -> Io<Attributes> {
+        let (disk, dir, name) = (&self.root.disk, found.parent.fd, found.name());
+        let names = match found.stat.map(|_| disk.xattr(dir, name, None)) {
+            None | Some(Err(Errno::OPNOTSUPP)) => return Ok(Attributes::new()),
+            Some(names) => names?,
+        };
+        let mut attributes = Attributes::new();
+        for attribute in names
+            .split(|&byte| byte == 0)
+            .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
+        {
+            match disk.xattr(dir, name, Some(attribute)) {
+                Err(Errno::NODATA) => {}
+                value => attributes.push((attribute.to_vec(), value?)),
+            }
+        }
+        attributes.sort_by_key(|(attribute, _)| attribute == ACCESS_ACL);
+        Ok(attributes)
+    }
+
+    /// Builds the file that `Stop::Stage` asked for. It is made in its own directory, so that it
+    /// inherits that one's group and default ACL.
+    pub fn stage(&mut self, operation: &Operation<'_>) -> Result<()> {
+        let (Some(found), Operation::Create { data, .. } | Operation::Replace { data, .. }) =
+            (self.plan.to_stage.take(), operation)
+        else {
+            return Ok(());
+        };
+        let mode = if let Operation::Create { mode, .. } = *operation {
+            creation_mode(mode)?
+        } else {
+            found.stat.map(|stat| stat.mode)
+        };
+        let (root, file) = (self.root, Unlogged::new(self.root, self.new_held()?));
+        let (disk, hold, name) = (&root.disk, file.held.directory.fd, file.held.name());
+        let releases = root.store.releases();
+        let attributes = match self.attributes_to_keep(&found) {
+            // Another transaction has just moved it, which planning again will find.
+            Err(Errno::NOENT) if disk.stat(found.parent.fd, found.name()).is_err() => return Ok(()),
+            attributes => attributes.map_err(move_error)?,
+        };
+        let build = || -> Io<(Identity, Stat)> {
+            let file = match File::open(
+                disk,
+                found.parent.fd,
+                b"",
+                Open::Unnamed(mode.map_or(0o666, |_| 0o600)),
+            ) {
+                // An overlay before Linux 6.10 has no unnamed files.
+                Err(Errno::OPNOTSUPP) => File::open(disk, hold, name, Open::Create)?,
+                file => file.and_then(|file| {
+                    disk.change(hold, name, Change::LinkTo(file.fd, b"")).map(|()| file)
+                })?,
+            };
+            disk.write(file.fd, 0, data)?;
+            let stat = disk.stat(file.fd, b"")?;
+            found.stat.map_or(Ok(()), |old| self.take_after(&old, &attributes, &file, &stat))?;
+            mode.map_or(Ok(()), |mode| disk.change(file.fd, b"", Change::Mode(mode)))?;
+            Ok((Identity::of(&**disk, file.fd, b"", &stat), stat))
+        };
+        let (mut identity, stat) = build().map_err(move_error)?;
+        identity.is_new = true;
+        self.session.unsynced.add(root, hold, name, &stat)?;
+        self.plan.staged = Some(Staged {
+            file,
+            identity,
+            key: keys::inode(root, &stat),
+            contents_hash: found.stat.map_or(0, |_| xxh3_64(data)),
+            built_for: (found.parent.key, found.stat),
+            attributes,
+            releases,
+        });
+        Ok(())
+    }
+
+    /// Gives a new file the owner and attributes of the one that it replaces.
+    fn take_after(&self, old: &Stat, attributes: &Attributes, file: &File, new: &Stat) -> Io<()> {
+        let change = |change| self.root.disk.change(file.fd, b"", change);
+        if (old.uid, old.gid) != (new.uid, new.gid) {
+            change(Change::Owner(old.uid, old.gid))?;
+        }
+        match change(Change::RemoveXattr(ACCESS_ACL)) {
+            Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
+            failed => failed?,
+        }
+        attributes.iter().try_for_each(|(name, value)| change(Change::SetXattr(name, value)))
+    }
+}

@@ -1,0 +1,132 @@
+//! Open directories, and a few kept for the next operation.
+
+use std::sync::Arc;
+use std::vec::Vec;
+
+use smallvec::SmallVec;
+
+use super::keys;
+use crate::files::records::inverse::Place;
+use crate::files::root::Root;
+use crate::os::disk::{Errno, Fd, Io, Open, Stat};
+use crate::os::error::DIRECTORY;
+use crate::os::file::File;
+
+const KEPT: usize = 4;
+
+pub(in crate::files) struct Directory {
+    /// `None` for the root and `.rescind`, which the store holds open.
+    _file: Option<File>,
+    pub fd: Fd,
+    /// From the root, with no links in it.
+    pub path: Vec<u8>,
+    pub inode: u64,
+    pub device: u64,
+    pub mount: u64,
+    pub key: u64,
+}
+
+impl Directory {
+    pub fn path_of(&self, name: &[u8]) -> Vec<u8> {
+        [&self.path[..], if self.path.is_empty() { &b""[..] } else { b"/" }, name].concat()
+    }
+
+    /// Whether it is `.rescind`, or in it.
+    pub fn is_own(&self) -> bool {
+        self.path.split(|&byte| byte == b'/').next() == Some(DIRECTORY.as_bytes())
+    }
+
+    fn new(root: &Root, (fd, stat): (Fd, Stat), file: Option<File>, path: Vec<u8>) -> Arc<Self> {
+        let Stat { inode, device, mount, .. } = stat;
+        Arc::new(Self {
+            _file: file,
+            fd,
+            path,
+            inode,
+            device,
+            mount,
+            key: keys::inode(root, &stat),
+        })
+    }
+}
+
+/// A kept descriptor pins its inode number, so an equal number means the same directory.
+#[derive(Default)]
+pub(in crate::files) struct Directories {
+    root: Option<Arc<Directory>>,
+    home: Option<Arc<Directory>>,
+    kept: SmallVec<[Arc<Directory>; KEPT]>,
+}
+
+impl Directories {
+    pub fn root(&mut self, root: &Root) -> Arc<Directory> {
+        self.root.get_or_insert_with(|| Directory::new(root, root.top, None, Vec::new())).clone()
+    }
+
+    /// The directory that `stat` was just taken of.
+    pub fn child(
+        &mut self,
+        root: &Root,
+        parent: &Directory,
+        name: &[u8],
+        stat: &Stat,
+    ) -> Io<Arc<Directory>> {
+        let path = parent.path_of(name);
+        match self
+            .find(&path, stat.inode)
+            .filter(|kept| (kept.device, kept.mount) == (stat.device, stat.mount))
+        {
+            Some(kept) => Ok(kept),
+            None => self.open(root, parent, name, path),
+        }
+    }
+
+    /// Follows a path that has no links in it.
+    pub fn walk(&mut self, root: &Root, path: &[u8]) -> Io<Arc<Directory>> {
+        let mut directory = self.root(root);
+        for name in path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
+            directory = self.open(root, &directory, name, directory.path_of(name))?;
+        }
+        Ok(directory)
+    }
+
+    /// A place's directory and name. `STALE` if another directory now has that path.
+    pub fn reach<'a>(&mut self, root: &Root, place: &Place<'a>) -> Io<(Arc<Directory>, &'a [u8])> {
+        let (path, name) = place.split();
+        let directory =
+            self.find(path, place.parent_inode).map_or_else(|| self.walk(root, path), Ok)?;
+        if directory.inode == place.parent_inode {
+            Ok((directory, name))
+        } else {
+            Err(Errno::STALE)
+        }
+    }
+
+    fn find(&mut self, path: &[u8], inode: u64) -> Option<Arc<Directory>> {
+        let at = self.kept.iter().position(|kept| kept.inode == inode && kept.path == path)?;
+        self.kept[..=at].rotate_right(1);
+        Some(self.kept[0].clone())
+    }
+
+    fn open(
+        &mut self,
+        root: &Root,
+        parent: &Directory,
+        name: &[u8],
+        path: Vec<u8>,
+    ) -> Io<Arc<Directory>> {
+        if path == DIRECTORY.as_bytes() {
+            return Ok(self
+                .home
+                .get_or_insert_with(|| Directory::new(root, root.home, None, path))
+                .clone());
+        }
+        let file = File::open(&root.disk, parent.fd, name, Open::Lookup)?;
+        let directory =
+            Directory::new(root, (file.fd, root.disk.stat(file.fd, b"")?), Some(file), path);
+        self.kept.retain(|kept| kept.path != directory.path);
+        self.kept.truncate(KEPT - 1);
+        self.kept.insert(0, directory.clone());
+        Ok(directory)
+    }
+}

@@ -1,0 +1,91 @@
+//! What the store asks of file operations.
+
+use std::boxed::Box;
+use std::path::Path;
+use std::vec::Vec;
+
+use super::copies::origin::Origin;
+use super::hold;
+use super::operations::session::Session;
+use super::records::payload;
+use super::root::Root;
+use super::undo::undoer;
+use crate::os::error::Result;
+use crate::os::home::Home;
+use crate::store::face::{Decision, Drain, Face, Holdings, Piece, Progress};
+use crate::undo::Record;
+
+pub(crate) struct Files {
+    pub(super) root: Root,
+    pub(super) origin: Origin,
+}
+
+/// Made by a transaction's first file operation.
+#[derive(Default)]
+pub(crate) struct LazySession(pub(super) Option<Box<Session>>);
+
+impl Piece for Files {
+    type Session = LazySession;
+
+    fn attach(store: Face, path: &Path, is_new: bool) -> Result<Self> {
+        let files = Self { root: Root::new(store, path)?, origin: Origin::default() };
+        if is_new {
+            files.origin.load(&files.root)?;
+        }
+        Ok(files)
+    }
+
+    #[inline]
+    fn sync(&self, session: &mut LazySession, decision: Option<Decision>) -> Result<()> {
+        let Some(session) = &mut session.0 else { return Ok(()) };
+        if decision == Some(Decision::Commit) {
+            session.unsynced.forget_hold();
+        }
+        session.unsynced.sync(&self.root)
+    }
+
+    #[inline]
+    fn ended(&self, xid: u64, session: Option<LazySession>) {
+        match session {
+            Some(LazySession(None)) => {}
+            Some(LazySession(Some(session))) => session.hold.remove(&self.root, xid),
+            None => hold::remove(&self.root, xid, true),
+        }
+    }
+
+    fn describe(&self, record: &Record<'_>) -> Result<(&'static str, Vec<u8>)> {
+        payload::decode(record).map(|inverse| (inverse.what(), inverse.path().to_vec()))
+    }
+}
+
+impl Drain for Files {
+    fn undo(&self, xid: u64, lowest: u64) -> Result<()> {
+        undoer::undo(self.origin.load(&self.root)?, xid, lowest)
+    }
+
+    fn step(&self, xid: u64, budget_records: usize) -> Result<Progress> {
+        undoer::step(self.origin.load(&self.root)?, xid, budget_records)
+    }
+
+    fn sweep(&self) -> Result<()> {
+        // Listed first: a transaction that begins meanwhile is then not taken for one that has ended.
+        let (mut owners, mut unfinished) =
+            (Self::owners(self.root.store.home())?, self.root.store.unfinished()?);
+        unfinished.sort_unstable();
+        owners.retain(|xid| unfinished.binary_search(xid).is_err());
+        owners.sort_unstable();
+        owners.dedup();
+        owners.into_iter().for_each(|xid| hold::remove(&self.root, xid, false));
+        Ok(())
+    }
+}
+
+impl Holdings for Files {
+    fn owners(home: &Home) -> Result<Vec<u64>> {
+        hold::owners(home)
+    }
+
+    fn distrust(home: &Home, xid: u64) -> Result<()> {
+        hold::distrust(home, xid)
+    }
+}

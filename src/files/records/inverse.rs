@@ -1,0 +1,254 @@
+//! File records: what each one undoes.
+
+use std::slice::{from_mut, from_ref};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::os::disk::{Disk, Fd, FileType, Stat};
+use crate::os::error::DIRECTORY;
+
+/// Which file this is. The number alone is not enough: file systems reuse them at once.
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::files) struct Identity {
+    inode: u64,
+    born: u64,
+    generation: u64,
+    pub is_directory: bool,
+    /// The transaction made it.
+    pub is_new: bool,
+}
+
+impl Identity {
+    pub fn of(disk: &dyn Disk, dir: Fd, name: &[u8], stat: &Stat) -> Self {
+        let (generation, is_directory) =
+            (disk.generation(dir, name), stat.file_type == FileType::Directory);
+        Self { inode: stat.inode, born: stat.born, generation, is_directory, is_new: false }
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        let unknown = self.generation == 0 || other.generation == 0;
+        (self.inode, self.born) == (other.inode, other.born)
+            && (unknown || self.generation == other.generation)
+    }
+
+    pub fn may_be(&self, stat: &Stat) -> bool {
+        (self.inode, self.born) == (stat.inode, stat.born)
+    }
+
+    pub fn numbers(&self) -> [u64; 3] {
+        [self.inode, self.born, self.generation]
+    }
+
+    pub fn with_numbers(self, [inode, born, generation]: [u64; 3]) -> Self {
+        Self { inode, born, generation, ..self }
+    }
+}
+
+/// What tells an exchange's two files apart in a copy of the root, where identities are new.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(in crate::files) struct Likeness {
+    /// The hash of the first file's contents, or 0.
+    pub first_contents: u64,
+    /// These are the second file's.
+    size_bytes: u64,
+    seconds: i64,
+    nanoseconds: u32,
+    mode: u32,
+}
+
+impl Likeness {
+    pub const EXACT: usize = 3;
+
+    pub fn of(displaced: &Stat, first_contents: u64) -> Self {
+        // A directory's size is the file system's own affair.
+        let is_directory = displaced.file_type == FileType::Directory;
+        let size_bytes = if is_directory { 0 } else { displaced.size_bytes };
+        let ((seconds, nanoseconds), mode) = (displaced.modified, displaced.mode);
+        Self { first_contents, size_bytes, seconds, nanoseconds, mode }
+    }
+
+    /// How far a file agrees with the second. Some archives keep only whole seconds.
+    pub fn resemblance(&self, stat: &Stat) -> usize {
+        let found = Self::of(stat, 0);
+        let agreements: [bool; Self::EXACT] = [
+            (found.size_bytes, found.mode) == (self.size_bytes, self.mode),
+            found.seconds == self.seconds,
+            found.nanoseconds == self.nanoseconds,
+        ];
+        agreements.into_iter().take_while(|&agrees| agrees).count()
+    }
+}
+
+/// A directory entry, by its path from the root at the time, with no links in it.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::files) struct Place<'a> {
+    pub parent_inode: u64,
+    pub path: &'a [u8],
+}
+
+impl<'a> Place<'a> {
+    /// The directory's path, empty for the root, and the name.
+    pub fn split(&self) -> (&'a [u8], &'a [u8]) {
+        match self.path.iter().rposition(|&byte| byte == b'/') {
+            Some(slash) => (&self.path[..slash], &self.path[slash + 1..]),
+            None => (b"", self.path),
+        }
+    }
+
+    pub fn is_in_hold(&self) -> bool {
+        self.path.strip_prefix(DIRECTORY.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"))
+    }
+}
+
+/// What an inode was like. Every such record restores the mode, which most changes can affect.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::files) struct Value<'a> {
+    pub place: Place<'a>,
+    pub identity: Identity,
+    pub mode: u32,
+    pub owner: Option<(u32, u32)>,
+    /// An attribute's name, and its value if it had one.
+    pub xattr: Option<(&'a [u8], Option<&'a [u8]>)>,
+    pub contents: Option<Contents<'a>>,
+}
+
+/// A file's size and time, and one stretch of it: `bytes`, or else a hole.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::files) struct Contents<'a> {
+    pub size_bytes: u64,
+    pub modified: (i64, u32),
+    pub offset: u64,
+    pub hole_bytes: u64,
+    pub bytes: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::files) enum Inverse<'a> {
+    /// Undoes nothing: while it is pending, no other transaction may change this directory.
+    Share(&'a [u8]),
+    Value(Value<'a>),
+    /// The file went from the first place to the second.
+    Move([Place<'a>; 2], Identity),
+    /// Each place had the file of the same index, before they were swapped.
+    Exchange([Place<'a>; 2], [Identity; 2], Likeness),
+    /// An empty directory or a link may have been made under this made-up name.
+    Scratch(Place<'a>),
+    /// Undoes nothing: the transaction has the file there, or if there is none the name.
+    Lock(Place<'a>, Option<Identity>),
+}
+
+impl Value<'_> {
+    /// Whether undoing `older` leaves nothing for this record, which comes straight after it on the
+    /// same inode, to do.
+    pub fn is_covered_by(&self, older: &Inverse<'_>) -> bool {
+        let older = match older {
+            Inverse::Value(older) if older.identity.is(&self.identity) => older,
+            // Not after an exchange: its files must stay as its `Likeness` describes them.
+            Inverse::Move(_, made) => {
+                return made.is_new && !made.is_directory && made.is(&self.identity);
+            }
+            _ => return false,
+        };
+        let end = |stretch: &Contents<'_>| {
+            stretch.offset + stretch.hole_bytes + stretch.bytes.len() as u64
+        };
+        let spans = |new: Contents<'_>, old: Contents<'_>| {
+            let new_end = end(&new).min(old.size_bytes);
+            new.offset >= new_end || (old.offset <= new.offset && new_end <= end(&old))
+        };
+        (self.owner.is_none() || older.owner.is_some())
+            && self.xattr.is_none_or(|(name, _)| older.xattr.is_some_and(|(old, _)| old == name))
+            && self.contents.is_none_or(|new| older.contents.is_some_and(|old| spans(new, old)))
+    }
+}
+
+impl<'a> Inverse<'a> {
+    pub fn places(&self) -> &[Place<'a>] {
+        match self {
+            Self::Share(_) => &[],
+            Self::Value(Value { place, .. }) | Self::Scratch(place) | Self::Lock(place, _) => {
+                from_ref(place)
+            }
+            Self::Move(places, _) | Self::Exchange(places, ..) => places,
+        }
+    }
+
+    pub fn identities(&self) -> &[Identity] {
+        match self {
+            Self::Share(_) | Self::Scratch(_) => &[],
+            Self::Value(Value { identity, .. }) | Self::Move(_, identity) => from_ref(identity),
+            Self::Exchange(_, identities, _) => identities,
+            Self::Lock(_, identity) => identity.as_slice(),
+        }
+    }
+
+    pub fn parts_mut(&mut self) -> (&mut [Place<'a>], &mut [Identity]) {
+        match self {
+            Self::Share(_) => (&mut [], &mut []),
+            Self::Scratch(place) => (from_mut(place), &mut []),
+            Self::Value(Value { place, identity, .. }) => (from_mut(place), from_mut(identity)),
+            Self::Move(places, identity) => (places, from_mut(identity)),
+            Self::Exchange(places, identities, _) => (places, identities),
+            Self::Lock(place, identity) => (from_mut(place), identity.as_mut_slice()),
+        }
+    }
+
+    /// The path that a person knows it by.
+    pub fn path(&self) -> &'a [u8] {
+        match *self {
+            Self::Share(path) => path,
+            Self::Value(Value { place, .. }) | Self::Scratch(place) | Self::Lock(place, _) => {
+                place.path
+            }
+            Self::Move([from, to], _) | Self::Exchange([from, to], ..) => {
+                if to.is_in_hold() {
+                    from.path
+                } else {
+                    to.path
+                }
+            }
+        }
+    }
+
+    /// Whether it moves or changes a directory, on which the paths of other records depend.
+    pub fn is_about_directory(&self) -> bool {
+        self.identities().first().is_some_and(|identity| identity.is_directory)
+    }
+
+    /// Whether another record on the same key, or beneath it, must wait until this one is durable.
+    pub fn needs_order(&self) -> bool {
+        !matches!(self, Self::Share(_) | Self::Value(_) | Self::Lock(..))
+            || self.is_about_directory()
+    }
+
+    pub fn contents(&self) -> Option<Contents<'a>> {
+        if let Self::Value(value) = self { value.contents } else { None }
+    }
+
+    /// Whether its record has the keys of its names, and not only those of its files.
+    pub fn takes_names(&self) -> bool {
+        !matches!(self, Self::Share(_) | Self::Value(_) | Self::Lock(_, Some(_)))
+    }
+
+    /// Where its undo leaves a file that the transaction had made.
+    pub fn litter(&self) -> Option<&Place<'a>> {
+        self.places().first().filter(|place| place.is_in_hold())
+    }
+
+    pub fn what(&self) -> &'static str {
+        match self {
+            Self::Share(_) => "share",
+            Self::Value(Value { contents: Some(_), .. }) => "contents",
+            Self::Value(Value { owner: Some(_), .. }) => "owner",
+            Self::Value(Value { xattr: Some(_), .. }) => "attribute",
+            Self::Value(_) => "mode",
+            Self::Move([from, _], made) if from.is_in_hold() || made.is_new => "create",
+            Self::Move([_, to], _) if to.is_in_hold() => "remove",
+            Self::Move(..) => "rename",
+            Self::Exchange(..) => "replace",
+            Self::Scratch(_) => "scratch",
+            Self::Lock(..) => "lock",
+        }
+    }
+}

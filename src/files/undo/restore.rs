@@ -1,0 +1,267 @@
+//! Applying one file record's inverse.
+//!
+//! Each inverse looks before it acts. As the operation left it: undo. As it was before: done.
+//! Anything else is another program's work, which is reported and left alone. So an inverse may
+//! run twice, or after a change that never happened.
+
+use std::os::unix::ffi::OsStrExt;
+
+use crate::ErrorKind;
+use crate::files::paths::directories::{Directories, Directory};
+use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
+use crate::files::root::Root;
+use crate::files::unsynced::Unsynced;
+use crate::os::disk::{Change, Errno, FileType, Io, Open, Stat};
+use crate::os::error::{Error, Result};
+use crate::os::file::File;
+
+/// A directory entry as it is now.
+struct Entry<'a> {
+    parent: std::sync::Arc<Directory>,
+    name: &'a [u8],
+    stat: Option<Stat>,
+}
+
+impl<'a> Entry<'a> {
+    fn at(root: &Root, directories: &mut Directories, place: &Place<'a>) -> Result<Self> {
+        let (parent, name) = directories.reach(root, place).map_err(|errno| match errno {
+            Errno::STALE | Errno::NOENT | Errno::NOTDIR => {
+                foreign("its directory has been removed or replaced")
+            }
+            errno => failed(errno),
+        })?;
+        match root.disk.stat(parent.fd, name) {
+            Err(Errno::NOENT) => Ok(Self { parent, name, stat: None }),
+            stat => Ok(Self { stat: Some(stat.map_err(failed)?), parent, name }),
+        }
+    }
+
+    fn holds(&self, root: &Root, identity: &Identity) -> bool {
+        let found = |stat| Identity::of(&*root.disk, self.parent.fd, self.name, &stat);
+        self.stat.is_some_and(|stat| identity.may_be(&stat) && identity.is(&found(stat)))
+    }
+
+    /// For an entry that does not hold the file that it should.
+    fn disturbed(&self) -> Error {
+        foreign(if self.stat.is_some() { REPLACED } else { REMOVED })
+    }
+
+    /// The same, if the entry is in the hold.
+    fn lost_original(&self) -> Option<Error> {
+        self.parent.is_own().then(|| missing(&self.parent.path_of(self.name)))
+    }
+
+    fn change(&self, root: &Root, change: Change<'_>) -> Io<()> {
+        root.disk.change(self.parent.fd, self.name, change)
+    }
+}
+
+fn failed(errno: Errno) -> Error {
+    Error::io(errno, "")
+}
+
+fn foreign(cause: &'static str) -> Error {
+    Error::new(ErrorKind::Unrestored, cause)
+}
+
+fn missing(held: &[u8]) -> Error {
+    let held = std::ffi::OsStr::from_bytes(held);
+    let cause =
+        std::format!("its original is missing from {held:?}; put that back, or abandon the undo");
+    Error::new(ErrorKind::Unrestored, cause)
+}
+
+const REPLACED: &str = "another program has replaced the file";
+const REMOVED: &str = "another program has removed the file";
+
+/// What was found done is noted as unsynced too: whoever did it may have died before its sync.
+pub(in crate::files) fn restore(
+    root: &Root,
+    directories: &mut Directories,
+    unsynced: &mut Unsynced,
+    inverse: &Inverse<'_>,
+) -> Result<()> {
+    if matches!(inverse, Inverse::Lock(..)) {
+        return Ok(());
+    }
+    let mut entries = smallvec::SmallVec::<[Entry<'_>; 2]>::new();
+    for place in inverse.places() {
+        if place.is_in_hold() && matches!(directories.reach(root, place), Err(Errno::NOENT)) {
+            return check_never_made(root, directories, inverse);
+        }
+        entries.push(Entry::at(root, directories, place)?);
+    }
+    match (inverse, &*entries) {
+        (Inverse::Value(value), [entry]) => {
+            let stat = entry.stat.ok_or_else(|| foreign(REMOVED))?;
+            entry.holds(root, &value.identity).then_some(()).ok_or_else(|| foreign(REPLACED))?;
+            restore_value(root, entry, stat, value).map_err(failed)?;
+            return unsynced.add(root, entry.parent.fd, entry.name, &stat);
+        }
+        (Inverse::Move([first, _], identity), [from, to]) => {
+            move_back(root, from, to, identity, first.is_in_hold() || identity.is_new)?
+        }
+        (Inverse::Exchange([place, _], identities, _), [first, second]) => {
+            exchange_back(root, first, second, identities, place.is_in_hold())?
+        }
+        (Inverse::Scratch(_), [entry @ Entry { stat: Some(stat), .. }]) => {
+            let change = if stat.file_type == FileType::Directory {
+                Change::RemoveDirectory
+            } else {
+                Change::Unlink
+            };
+            entry.change(root, change).map_err(failed)?;
+        }
+        _ => {}
+    }
+    entries.iter().try_for_each(|entry| unsynced.add_directory(root, &entry.parent))
+}
+
+/// A power cut may keep a transaction's first records and lose its hold. It had moved nothing yet.
+fn check_never_made(
+    root: &Root,
+    directories: &mut Directories,
+    inverse: &Inverse<'_>,
+) -> Result<()> {
+    let mut holds = |place, identity| {
+        Entry::at(root, directories, place).map(|entry| entry.holds(root, identity))
+    };
+    let is_as_before = match inverse {
+        Inverse::Move([from, to], added) if from.is_in_hold() => !holds(to, added)?,
+        Inverse::Move([place, _], old) | Inverse::Exchange([_, place], [_, old], _) => {
+            holds(place, old)?
+        }
+        _ => false,
+    };
+    let held = inverse.places().iter().find(|place| place.is_in_hold());
+    is_as_before.then_some(()).ok_or_else(|| missing(held.map_or(b"", |place| place.path)))
+}
+
+fn move_back(
+    root: &Root,
+    from: &Entry<'_>,
+    to: &Entry<'_>,
+    identity: &Identity,
+    was_added: bool,
+) -> Result<()> {
+    if from.holds(root, identity) || (was_added && to.stat.is_none()) {
+        return Ok(());
+    }
+    if !to.holds(root, identity) {
+        return Err(to.lost_original().unwrap_or_else(|| to.disturbed()));
+    }
+    if identity.is_new && identity.is_directory {
+        let mut has_entries = false;
+        // One that cannot be listed is found out when it is removed.
+        let _ = root
+            .disk
+            .list(to.parent.fd, to.name, &mut |_| std::mem::replace(&mut has_entries, true));
+        if has_entries {
+            return Err(foreign("the new directory holds files that are not the transaction's"));
+        }
+    }
+    from.change(root, Change::MoveFrom(to.parent.fd, to.name)).map_err(|errno| match errno {
+        Errno::EXIST => foreign("another program has made a file under the old name")
+            .in_file(from.parent.path_of(from.name)),
+        errno => failed(errno),
+    })
+}
+
+fn exchange_back(
+    root: &Root,
+    first: &Entry<'_>,
+    second: &Entry<'_>,
+    were: &[Identity; 2],
+    was_added: bool,
+) -> Result<()> {
+    let change = match (second.holds(root, &were[1]), first.holds(root, &were[1])) {
+        (true, _) => return Ok(()),
+        (false, true) if second.holds(root, &were[0]) => {
+            Change::ExchangeWith(first.parent.fd, first.name)
+        }
+        // The new contents are gone, and were to go anyway.
+        (false, true) if second.stat.is_none() && was_added => {
+            Change::MoveFrom(first.parent.fd, first.name)
+        }
+        (false, true) => return Err(second.disturbed()),
+        // The exchange was never made, and then someone changed the file.
+        (false, false) if first.holds(root, &were[0]) => return Err(second.disturbed()),
+        (false, false) => return Err(first.lost_original().unwrap_or_else(|| first.disturbed())),
+    };
+    second.change(root, change).map_err(failed)
+}
+
+/// The owner and mode come first, since they allowed the operation and so allow its inverse. The
+/// mode comes again after whatever may clear a setuid bit, and the time comes last.
+fn restore_value(root: &Root, entry: &Entry<'_>, mut stat: Stat, value: &Value<'_>) -> Io<()> {
+    let (disk, dir, name) = (&root.disk, entry.parent.fd, entry.name);
+    if let Some((uid, gid)) = value.owner.filter(|&owner| owner != (stat.uid, stat.gid)) {
+        entry.change(root, Change::Owner(uid, gid))?;
+        stat = disk.stat(dir, name)?;
+    }
+    if stat.mode != value.mode {
+        entry.change(root, Change::Mode(value.mode))?;
+    }
+    if value.contents.is_none() && value.xattr.is_none() {
+        return Ok(());
+    }
+    if let Some(contents) = &value.contents {
+        restore_contents(root, entry, &value.identity, contents)?;
+    }
+    if let Some((attribute, before)) = value.xattr {
+        match (disk.xattr(dir, name, Some(attribute)), before) {
+            (Ok(now), Some(before)) if now == before => {}
+            (Err(Errno::NODATA | Errno::OPNOTSUPP), None) => {}
+            (_, Some(before)) => entry.change(root, Change::SetXattr(attribute, before))?,
+            (_, None) => entry.change(root, Change::RemoveXattr(attribute))?,
+        }
+    }
+    let stat = disk.stat(dir, name)?;
+    if stat.mode != value.mode {
+        entry.change(root, Change::Mode(value.mode))?;
+    }
+    match value.contents {
+        Some(Contents { modified, .. }) if modified != stat.modified => {
+            entry.change(root, Change::Modified(modified))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn restore_contents(
+    root: &Root,
+    entry: &Entry<'_>,
+    identity: &Identity,
+    contents: &Contents<'_>,
+) -> Io<()> {
+    let (disk, file) =
+        (&root.disk, File::open(&root.disk, entry.parent.fd, entry.name, Open::Write)?);
+    let stat =
+        Some(disk.stat(file.fd, b"")?).filter(|stat| identity.may_be(stat)).ok_or(Errno::STALE)?;
+    if stat.size_bytes != contents.size_bytes {
+        disk.set_size(file.fd, contents.size_bytes)?;
+    }
+    if contents.hole_bytes != 0 {
+        disk.punch(file.fd, contents.offset, contents.hole_bytes)?;
+    }
+    match file.write(contents.offset, contents.bytes) {
+        Err(Errno::NOSPC | Errno::DQUOT) => {
+            write_differences(&file, contents.offset, contents.bytes)
+        }
+        written => written,
+    }
+}
+
+/// Zeros that were read from a hole would take space, though the change may never have.
+fn write_differences(file: &File, mut offset: u64, mut bytes: &[u8]) -> Io<()> {
+    let mut sector = [0; 512];
+    while let Some(old @ [_, ..]) = bytes.split_off(..bytes.len().min(512 - offset as usize % 512))
+    {
+        let count = file.read(offset, &mut sector[..old.len()])?;
+        if sector[..count] != *old {
+            file.write(offset, old)?;
+        }
+        offset += old.len() as u64;
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! Making a path right without changing it, and giving up on undo that cannot succeed.
+
+use std::path::PathBuf;
+use std::vec::Vec;
+
+use super::abandon::Abandoning;
+use super::undoer;
+use crate::ErrorKind;
+use crate::files::copies::origin::Site;
+use crate::files::paths::directories::Directories;
+use crate::files::paths::keys;
+use crate::files::paths::resolve::{Found, Stop, beneath_root, check_text, outside, resolve};
+use crate::os::disk::{Errno, FileType};
+use crate::os::error::{Error, Result, own_path};
+
+/// Settles the names and the file along a path, and gives what it leads to.
+pub(in crate::files) fn settle_entry(site: Site<'_>, path: &[u8]) -> Result<Option<Found>> {
+    let (root, mut directories, mut follow) = (site.root, Directories::default(), false);
+    let mut guard = |key| match site.owner(key, None)? {
+        Some((owner, _)) if owner.is_aborted => Err(Stop::Settle(key)),
+        _ => Ok(()),
+    };
+    let mut retries = 0..4;
+    loop {
+        let seen = root.store.releases();
+        match resolve(root, &mut directories, path, follow, &mut guard) {
+            Err(Stop::Settle(key)) => undoer::settle(site, key)?,
+            Ok(found) if found.stat.is_some_and(|stat| stat.file_type == FileType::Symlink) => {
+                follow = true
+            }
+            Ok(found) => return Ok(Some(found)),
+            // A drain may have been restoring a directory's mode as the path went through it.
+            Err(_) if root.store.releases() != seen && retries.next().is_some() => {}
+            // Where a link leads beyond the root, there is nothing more to settle.
+            Err(Stop::Failed(error))
+                if !error.is(Errno::NOENT)
+                    && !error.is(Errno::NOTDIR)
+                    && (!follow || error.kind() != ErrorKind::OutsideRoot) =>
+            {
+                return Err(error);
+            }
+            Err(_) => return Ok(None),
+        }
+    }
+}
+
+/// Settles all beneath a directory other than the root.
+pub(in crate::files) fn settle_beneath(site: Site<'_>, found: &Found) -> Result<()> {
+    let Some(stat) = found.stat.filter(|_| found.is_directory()) else { return Ok(()) };
+    let mut xids = site.root.store.unfinished()?.into_iter();
+    xids.try_for_each(|xid| undoer::settle(site, keys::share(keys::inode(site.root, &stat), xid)))
+}
+
+/// Returns the paths, from the root, of what it kept.
+pub(in crate::files) fn abandon(site: Site<'_>, given: &[u8]) -> Result<Vec<PathBuf>> {
+    check_text(given)?;
+    let names = beneath_root(site.root, given)?.split(|&byte| byte == b'/');
+    let names: Vec<&[u8]> = names.filter(|name| !matches!(*name, b"" | b".")).collect();
+    if names.contains(&&b".."[..]) {
+        return Err(outside("name the path as the error did, with no \"..\"").in_file(given));
+    }
+    let top = names.join(&b'/');
+    let mut abandoning = Abandoning::beneath(&top);
+    for xid in site.root.store.aborted()? {
+        // First without giving up, since space may come back only at the end of a pass.
+        for gives_up in [false, true] {
+            match undoer::whole_pass(site, xid, 1, gives_up.then_some(&mut abandoning)) {
+                Err(error) if error.kind() != ErrorKind::Unrestored => return Err(error),
+                _ => {}
+            }
+        }
+    }
+    if abandoning.records == 0 {
+        return Err(Error::new(ErrorKind::NotFound, "no undo is failing there").in_file(given));
+    }
+    let mut seen = std::collections::BTreeSet::new();
+    Ok(abandoning
+        .kept
+        .iter()
+        .filter(|&name| seen.insert(name))
+        .map(|name| own_path(name).into())
+        .collect())
+}

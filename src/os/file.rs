@@ -1,0 +1,96 @@
+//! Descriptors and mappings that close themselves.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::disk::{Disk, Fd, Io, Open};
+
+/// An open descriptor.
+pub(crate) struct File {
+    disk: Arc<dyn Disk>,
+    pub fd: Fd,
+}
+
+impl File {
+    pub fn open(disk: &Arc<dyn Disk>, dir: Fd, name: &[u8], how: Open) -> Io<Self> {
+        Ok(Self::own(disk, disk.open(dir, name, how)?))
+    }
+
+    pub fn own(disk: &Arc<dyn Disk>, fd: Fd) -> Self {
+        Self { disk: disk.clone(), fd }
+    }
+
+    pub fn size_bytes(&self) -> Io<u64> {
+        Ok(self.disk.stat(self.fd, b"")?.size_bytes)
+    }
+
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Io<usize> {
+        self.disk.read(self.fd, offset, into)
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Io<()> {
+        self.disk.write(self.fd, offset, bytes)
+    }
+
+    pub fn set_size(&self, size_bytes: u64) -> Io<()> {
+        self.disk.set_size(self.fd, size_bytes)
+    }
+
+    /// Writing through a mapping to a hole on a full disk would be a SIGBUS.
+    pub fn allocate(&self, offset: u64, size_bytes: u64) -> Io<()> {
+        self.disk.allocate(self.fd, offset, size_bytes)
+    }
+
+    pub fn punch(&self, offset: u64, size_bytes: u64) -> Io<()> {
+        self.disk.punch(self.fd, offset, size_bytes)
+    }
+
+    pub fn map(&self, offset: u64, size_bytes: usize) -> Io<Mapping> {
+        let base = self.disk.map(self.fd, offset, size_bytes)?;
+        Ok(Mapping { disk: self.disk.clone(), base, size_bytes })
+    }
+
+    /// Writes a range over itself. After a failed sync the kernel may hold pages as clean that
+    /// never reached the disk; this makes the next sync write them.
+    pub fn rewrite(&self, mut offset: u64, end: u64) -> Io<()> {
+        let mut buffer = std::vec![0; end.saturating_sub(offset).min(64 << 10) as usize];
+        while offset < end {
+            let wanted = buffer.len().min((end - offset) as usize);
+            let read = self.disk.read(self.fd, offset, &mut buffer[..wanted])?;
+            self.disk.write(self.fd, offset, &buffer[..read])?;
+            offset += wanted as u64;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        self.disk.close(self.fd);
+    }
+}
+
+pub(crate) struct Mapping {
+    disk: Arc<dyn Disk>,
+    base: NonNull<u8>,
+    size_bytes: usize,
+}
+
+// SAFETY: a mapping is only an address; whoever dereferences it answers for that.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    #[inline]
+    pub fn base(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range came from `map`, and every reference into it borrows this value.
+        unsafe { self.disk.unmap(self.base, self.size_bytes) };
+    }
+}

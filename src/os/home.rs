@@ -1,0 +1,77 @@
+//! A root, and the store's directory in it.
+
+use std::sync::Arc;
+use std::vec::Vec;
+
+use super::disk::{Change, Disk, Errno, Fd, Open, Stat};
+use super::error::{DIRECTORY, Doing, Error, Result};
+use super::file::File;
+use crate::ErrorKind;
+
+pub(crate) struct Home {
+    pub disk: Arc<dyn Disk>,
+    pub root: File,
+    pub root_stat: Stat,
+    /// Absolute, with no links in it.
+    pub root_path: Vec<u8>,
+    /// `ROOT/.rescind`.
+    pub fd: Fd,
+    pub stat: Stat,
+    _directory: File,
+}
+
+pub(crate) fn no_store() -> Error {
+    Error::new(ErrorKind::NotFound, "there is no store here")
+}
+
+impl Home {
+    pub fn open(disk: &Arc<dyn Disk>, path: &[u8], may_create: bool) -> Result<Self> {
+        let (root, root_path) = disk.open_root(path).map_err(|errno| Error::io(errno, ""))?;
+        let root = File::own(disk, root);
+        if root_path.rsplit(|&byte| byte == b'/').next() == Some(DIRECTORY.as_bytes()) {
+            let cause = "this is a store's own directory: open the one that holds it";
+            return Err(Error::new(ErrorKind::Argument, cause));
+        }
+        // Mount ids came with Linux 5.8, as did the last of the rest: a `syncfs` that reports errors.
+        let root_stat = match disk.stat(root.fd, b"") {
+            Ok(Stat { mount: 0, .. }) | Err(Errno::NOSYS) => {
+                let cause = "statx gives no mount id: it needs Linux 5.8";
+                return Err(Error::new(ErrorKind::Unsupported, cause));
+            }
+            stat => stat.doing("reading the root of", "")?,
+        };
+        let open = || File::open(disk, root.fd, DIRECTORY.as_bytes(), Open::Read);
+        let directory = match open() {
+            Err(Errno::NOENT) if !may_create => return Err(no_store()),
+            Err(Errno::NOENT) => {
+                match disk.change(root.fd, DIRECTORY.as_bytes(), Change::MakeDirectory(0o700)) {
+                    Ok(()) | Err(Errno::EXIST) => open().doing("opening", "")?,
+                    Err(errno) => return Err(errno).doing("making", ""),
+                }
+            }
+            directory => directory.doing("opening", "")?,
+        };
+        let (fd, stat) = (directory.fd, disk.stat(directory.fd, b"").doing("reading", "")?);
+        Ok(Self { disk: disk.clone(), root, root_stat, root_path, fd, stat, _directory: directory })
+    }
+
+    /// Opens one of the store's own files.
+    pub fn file(&self, name: &str, how: Open) -> Result<File> {
+        File::open(&self.disk, self.fd, name.as_bytes(), how).doing("opening", name)
+    }
+
+    pub fn file_if_there(&self, name: &str, how: Open) -> Result<Option<File>> {
+        match File::open(&self.disk, self.fd, name.as_bytes(), how) {
+            Err(Errno::NOENT) => Ok(None),
+            file => file.map(Some).doing("opening", name),
+        }
+    }
+
+    pub fn list(&self, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        let mut visit_all = |name: &[u8]| {
+            visit(name);
+            true
+        };
+        self.disk.list(self.fd, b"", &mut visit_all).doing("listing", "")
+    }
+}

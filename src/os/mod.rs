@@ -1,0 +1,13 @@
+//! The machine: its disk, memory that processes share, locks between them, and who is alive.
+
+pub mod disk;
+pub(crate) mod error;
+pub(crate) mod file;
+mod forks;
+pub(crate) mod home;
+pub(crate) mod linux;
+pub(crate) mod lock;
+pub(crate) mod memory;
+pub(crate) mod patience;
+pub(crate) mod presence;
+pub(crate) mod shared;

@@ -1,0 +1,172 @@
+//! The store as the pieces built on it see it, and what it asks of them.
+//!
+//! A piece imports nothing else of the store's insides. The store knows a piece only by [`Piece`]:
+//! the crate's root says which type that is.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::vec::Vec;
+
+pub(crate) use super::recovery::Holdings;
+pub(crate) use super::tasks::{Drain, Progress};
+pub(crate) use super::transactions::{
+    Appended, Blocked, FIRST_FILE_KIND, Family, Lease, Leasing, Need, Owner, Reader, Writer,
+};
+use super::transactions::{ChainId, Stage, Transactions};
+use crate::ErrorKind;
+use crate::os::disk::{Fd, Reach};
+use crate::os::error::{Doing, Error, Result};
+use crate::os::home::Home;
+use crate::undo::Record;
+
+/// For a lease that was still busy when the call's timeout ran out.
+pub(crate) fn waited_too_long() -> Error {
+    Error::new(
+        ErrorKind::NotReady,
+        "another process has been undoing the transaction for the whole timeout",
+    )
+}
+
+/// How a transaction is about to be decided.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Decision {
+    Commit,
+    Prepare,
+}
+
+/// The owner of the records that rescind undoes itself.
+pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
+    /// What it keeps for an open transaction.
+    type Session: Default + Send;
+
+    /// `root` is as the caller gave it.
+    fn attach(store: Face, root: &Path, is_new: bool) -> Result<Self>;
+
+    /// Makes the transaction's changes so far durable.
+    fn sync(&self, session: &mut Self::Session, decision: Option<Decision>) -> Result<()>;
+
+    /// Removes what a transaction kept for its undo, now that it will never be needed. The session
+    /// is missing if the transaction was prepared.
+    fn ended(&self, xid: u64, session: Option<Self::Session>);
+
+    /// A record, for people: what it undoes, and the path concerned.
+    fn describe(&self, record: &Record<'_>) -> Result<(&'static str, Vec<u8>)>;
+}
+
+/// Everything here is about the chains and keys of the `Files` family.
+pub(crate) struct Face {
+    home: Arc<Home>,
+    transactions: Arc<Transactions>,
+}
+
+const FAMILY: Family = Family::Files;
+
+impl Face {
+    pub(super) fn new(home: Arc<Home>, transactions: Arc<Transactions>) -> Self {
+        Self { home, transactions }
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    pub fn is_power(&self) -> bool {
+        self.transactions.log.mode.is_power
+    }
+
+    /// Seeds the keys.
+    pub fn salt(&self) -> u64 {
+        self.transactions.log.mode.salt
+    }
+
+    /// The log's birth time, which a copy of the store does not share.
+    pub fn born(&self) -> Result<u64> {
+        let log = self.transactions.log.file();
+        Ok(self.home.disk.stat(log.fd, b"").doing("reading", super::log::FILE)?.born)
+    }
+
+    /// No record may be larger than half of this.
+    pub fn segment_bytes(&self) -> u64 {
+        self.transactions.log.segment_bytes()
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        self.transactions.log.check_writable()
+    }
+
+    /// Where the next record goes.
+    pub fn end(&self) -> u64 {
+        self.transactions.log.end()
+    }
+
+    pub fn flush(&self, position: u64) -> Result<()> {
+        self.transactions.log.flush(position)
+    }
+
+    /// A failure stops the store, as one of its own would.
+    pub fn sync(&self, fd: Fd, reach: Reach) -> Result<()> {
+        self.transactions.log.sync(fd, reach)
+    }
+
+    /// Runs `work` while no other process does, and none opens or closes the store.
+    pub fn exclusively<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let gate = &self.transactions.presence.gate;
+        let result = gate.take().and_then(|()| work());
+        gate.release().and(result)
+    }
+
+    /// Changes before any key is seen to be free again.
+    pub fn releases(&self) -> u64 {
+        self.transactions.releases(FAMILY)
+    }
+
+    /// `asker` is the caller's open transaction.
+    pub fn owner(&self, key: u64, asker: Option<u64>) -> Result<Option<Owner>> {
+        self.transactions.owner(key, FAMILY, asker)
+    }
+
+    pub fn unfinished(&self) -> Result<Vec<u64>> {
+        Ok(self.transactions.lock()?.table.xids())
+    }
+
+    /// The prepared and the aborted transactions that have records.
+    pub fn unattended(&self) -> Result<Vec<u64>> {
+        let table = &mut self.transactions.lock()?.table;
+        let mut xids = table.check_on_all()?;
+        xids.retain(|&xid| {
+            matches!(table.stage(xid), Stage::PREPARED | Stage::ABORTED)
+                && table.chain(ChainId { xid, family: FAMILY }).head != 0
+        });
+        Ok(xids)
+    }
+
+    /// The aborted transactions that have records.
+    pub fn aborted(&self) -> Result<Vec<u64>> {
+        self.transactions.aborted(FAMILY, true)
+    }
+
+    pub fn lease(&self, xid: u64, need: Need, waits: bool) -> Result<Leasing> {
+        Lease::take(&self.transactions, ChainId { xid, family: FAMILY }, need, waits)
+    }
+
+    pub fn reader(&self, xid: u64) -> Reader<'_> {
+        Reader::new(&self.transactions, xid)
+    }
+
+    pub fn drain(&self, piece: &impl Drain) -> Result<()> {
+        super::tasks::drain(&self.transactions, piece)
+    }
+
+    /// Takes the transaction back to a position of the log, as far as its own records go.
+    pub fn roll_back_to<P: Piece>(
+        &self,
+        piece: &P,
+        writer: &mut Writer,
+        session: &mut P::Session,
+        position: u64,
+    ) -> Result<()> {
+        let position = writer.begin_rollback_to(position)?;
+        piece.sync(session, None)?;
+        super::tasks::undo(&self.transactions, piece, writer.xid(), position)
+    }
+}
