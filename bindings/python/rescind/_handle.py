@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import os
 import re
 import threading
 from collections.abc import Callable
 from ctypes import c_char_p, c_int32, c_size_t, c_uint64, c_void_p
-from itertools import starmap
+from itertools import chain, compress, starmap
 from typing import Any, TypeAlias
 
 from rescind._native import Conflict, Error, Status, exception, function
@@ -62,18 +63,29 @@ def check(status: int, paths_of: Callable[[int], tuple[Path, ...]] = lambda _: (
 
 
 class Handle:
-    """Safe under threads, `fork` and KeyboardInterrupt, which may come between two bytecodes."""
+    """Safe under threads, `fork`, signal handlers and finalisers.
+
+    1. A lock keeps other threads from freeing the handle during a call.
+    2. A signal handler gets past that lock, but runs only between two bytecodes. So the last check,
+       the call and the note of its status are one step, which has none.
+    3. A finaliser may run even within that step, wherever ctypes allocates. It cannot free the
+       handle there: its `close` is put off until the step is over.
+    """
 
     def __init__(self, ended: str, *, is_shared: bool) -> None:
         self.pointer = c_void_p()
+        # The last status of each call that may free the handle, by name.
+        self.endings: dict[str, int] = {}
         self._ended = ended
         self._process = os.getpid()
         # Calls on a shared handle run together, each under its own thread's lock.
         self._key: Callable[[], int] = threading.get_ident if is_shared else int
         self._locks: dict[int, threading.RLock] = {}
         self._is_closing = False
-        self._freed_by: list[int] = []
-        self._freed_if_ok: list[int] = []
+        self._free_only_if_ok: set[str] = set()
+        # For each step that is under way: its thread, and the name of its ending if it is one.
+        self._steps: set[tuple[int, str | None, object]] = set()
+        self._put_off: dict[int, tuple[Any, ...]] = {}
 
     @property
     def is_forked(self) -> bool:
@@ -81,40 +93,81 @@ class Handle:
 
     @property
     def is_open(self) -> bool:
-        return bool(self.pointer) and not self._freed_by and Status.OK not in self._freed_if_ok
+        return bool(self.pointer) and all(
+            status != Status.OK and name in self._free_only_if_ok
+            for name, status in self.endings.copy().items()
+        )
 
-    def _lock(self) -> threading.RLock:
+    def check_process(self) -> None:
         if self.is_forked:
             raise Error("the store was opened before a fork; open it again", Status.FORKED)
-        return self._locks.setdefault(self._key(), threading.RLock())
-
-    def _check_open(self) -> None:
-        if self._is_closing or not self.is_open:
-            raise Error(self._ended, Status.STATE)
 
     def call(self, call: Callable[..., int], *arguments: Any) -> int:
-        with self._lock():
-            self._check_open()
-            return call(self.pointer, *arguments)
+        return self._use(None, call, arguments)
 
-    def end(self, call: Callable[..., int], *arguments: Any, only_if_ok: bool = False) -> int:
-        """Makes a call that frees the handle."""
-        with self._lock():
-            self._check_open()
-            return self._free(call, arguments, self._freed_if_ok if only_if_ok else self._freed_by)
+    def end(
+        self, name: str, call: Callable[..., int], *arguments: Any, only_if_ok: bool = False
+    ) -> int:
+        """Makes a call that frees the handle, and notes its status in `endings`."""
+        if only_if_ok:
+            self._free_only_if_ok.add(name)
+        return self._use(name, call, arguments)
 
     def close(self, call: Callable[..., int], *arguments: Any) -> int:
         """Frees the handle if it is still this process's to free, once other threads' calls end."""
         if self.is_forked:
             return Status.OK
         self._is_closing = True
+        if self._interrupted_steps():
+            self._put_off[threading.get_ident()] = (call, *arguments)
+            return Status.OK
         for lock in list(self._locks.values()):
             with lock:
                 pass
         with self._locks.setdefault(0, threading.RLock()):
-            return self._free(call, arguments, self._freed_by) if self.is_open else Status.OK
+            status = self._step_if_open("close", call, arguments)
+        return Status.OK if status is None else status
 
-    def _free(self, call: Callable[..., int], arguments: tuple[Any, ...], note: list[int]) -> int:
-        # No bytecode runs between the call and the note of it, so no interrupt can part them.
-        note.extend(starmap(call, [(self.pointer, *arguments)]))
-        return note[-1]
+    def _interrupted_steps(self) -> list[str | None]:
+        """The steps that this thread is in the middle of: none, unless this is a finaliser."""
+        thread = threading.get_ident()
+        return [ending for owner, ending, _ in self._steps.copy() if owner == thread]
+
+    def _use(self, ending: str | None, call: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+        self.check_process()
+        interrupted = self._interrupted_steps() if self._steps else []
+        if interrupted and (ending or any(interrupted)):
+            raise Error("a finaliser cannot do this in the middle of another call", Status.STATE)
+        try:
+            with self._locks.setdefault(self._key(), threading.RLock()):
+                status = None if self._is_closing else self._step_if_open(ending, call, arguments)
+        finally:
+            if self._put_off and (closing := self._put_off.pop(threading.get_ident(), None)):
+                self.close(*closing)
+        if status is None:
+            raise Error(self._ended, Status.STATE)
+        return status
+
+    def _step_if_open(
+        self, ending: str | None, call: Callable[..., int], arguments: tuple[Any, ...]
+    ) -> int | None:
+        step = (threading.get_ident(), ending, object())
+        statuses: list[int] = []
+        while not statuses:
+            seen = self.endings.copy()
+            if not self.pointer or (seen and not self.is_open):
+                return None
+            # These iterators are lazy and written in C: `list` runs them all with no bytecode.
+            is_as_seen = map(operator.eq, [self.endings], [seen])
+            made = starmap(call, compress([(self.pointer, *arguments)], is_as_seen))
+            parts = chain(
+                map(self._steps.add, [step]),
+                map(statuses.append, made),
+                map(self.endings.__setitem__, [ending], statuses) if ending else (),
+                map(self._steps.discard, [step]),
+            )
+            try:
+                list(parts)
+            finally:
+                self._steps.discard(step)
+        return statuses[0]

@@ -1,6 +1,7 @@
 """The store for asyncio: the same calls, awaited, with the blocking done on other threads.
 
-Cancelling a call does not cancel its work, so a transaction is never left half decided.
+Cancelling a call does not cancel its work, so a transaction is never left half decided. A call that
+ends a transaction finishes before the cancellation is raised, so that `outcome` is then known.
 """
 
 from __future__ import annotations
@@ -28,17 +29,30 @@ class _Wrapper:
     blocking: Any
 
     async def _run(self, work: Callable[[], _Result]) -> _Result:
-        return await asyncio.shield(asyncio.to_thread(work))
+        return await asyncio.shield(self._work(work))
+
+    async def _work(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.to_thread(work)
+
+    async def _run_to_end(self, work: Callable[[], _Result]) -> _Result:
+        """Holds back a cancellation until the work is over. A second one is not held back."""
+        task = asyncio.ensure_future(self._work(work))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError as cancellation:
+            await asyncio.wait([task])
+            raise cancellation from None if task.cancelled() else task.exception()
 
 
 def _awaited(
-    method: Callable[Concatenate[Any, _Arguments], _Result],
+    method: Callable[Concatenate[Any, _Arguments], _Result], *, to_end: bool = False
 ) -> Callable[Concatenate[_Wrapper, _Arguments], Coroutine[Any, Any, _Result]]:
     @functools.wraps(method)
     async def call(
         self: _Wrapper, /, *arguments: _Arguments.args, **named: _Arguments.kwargs
     ) -> _Result:
-        return await self._run(lambda: method(self.blocking, *arguments, **named))
+        run = self._run_to_end if to_end else self._run
+        return await run(lambda: method(self.blocking, *arguments, **named))
 
     return call
 
@@ -53,18 +67,19 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
         self.xid = blocking.xid
         self._turn = asyncio.Lock()
 
-    async def _run(self, work: Callable[[], _Result]) -> _Result:
-        async def in_turn() -> _Result:
-            async with self._turn:
-                return await asyncio.to_thread(work)
+    @property
+    def outcome(self) -> transaction.Outcome | None:
+        return self.blocking.outcome
 
-        return await asyncio.shield(in_turn())
+    async def _work(self, work: Callable[[], _Result]) -> _Result:
+        async with self._turn:
+            return await asyncio.to_thread(work)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._run(lambda: self.blocking.__exit__(kind))
+        await self._run_to_end(lambda: self.blocking.__exit__(kind))
 
     def _do(self, operation: Operation) -> Coroutine[Any, Any, None]:
         operation.copy_data()
@@ -81,9 +96,9 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
     rmtree = _awaited(transaction.Transaction.rmtree)
     savepoint = _awaited(transaction.Transaction.savepoint)
     rollback_to = _awaited(transaction.Transaction.rollback_to)
-    commit = _awaited(transaction.Transaction.commit)
-    rollback = _awaited(transaction.Transaction.rollback)
-    prepare = _awaited(transaction.Transaction.prepare)
+    commit = _awaited(transaction.Transaction.commit, to_end=True)
+    rollback = _awaited(transaction.Transaction.rollback, to_end=True)
+    prepare = _awaited(transaction.Transaction.prepare, to_end=True)
 
 
 class Store(_Wrapper):

@@ -234,7 +234,7 @@ class Index(Uncopyable):
     _handle: c_void_p
     _memory: View
     _pool: _Pool
-    _updating: threading.Lock
+    _updating: threading.RLock
 
     # Built here, since a second call of __init__ would free memory that a scan may be reading.
     def __new__(cls, descriptors: Buffer, layout: Layout) -> Index:
@@ -246,7 +246,7 @@ class Index(Uncopyable):
         self._memory = aligned_memory(size.value)
         check(_index_init(self._memory.address, size, self._pool, self._handle))
         # The library wants one updater per buffer, and its calls release the GIL.
-        self._updating = threading.Lock()
+        self._updating = threading.RLock()
         return self
 
     def update(self, buffer: int) -> None:

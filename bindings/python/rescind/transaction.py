@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 from rescind._file import Direct, RawFile, default_mode
 from rescind._handle import Handle, Path, check
@@ -21,7 +21,9 @@ from rescind._root import Root
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["Batch", "Savepoint", "Transaction"]
+__all__ = ["Batch", "Outcome", "Savepoint", "Transaction"]
+
+Outcome = Literal["committed", "rolled back", "prepared", "unknown"]
 
 _begin = function("store_begin", c_void_p, POINTER(c_void_p), POINTER(c_uint64))
 _apply = function("transaction_apply", c_void_p, POINTER(RawOperation), c_size_t)
@@ -44,14 +46,15 @@ class Transaction(Operations[None]):
     """From `Store.begin`. A `with` block commits it, or rolls it back on an exception.
 
     One that is collected, or still open when the store closes or the program ends, is rolled back.
-    A failed operation changes nothing, and the transaction goes on.
+    A failed operation changes nothing, and the transaction goes on. A block ends quietly only if
+    the transaction committed, prepared, or was rolled back by a call of `rollback`.
     """
 
     def __init__(self, root: Root, store: object) -> None:
         self._root, self._store = root, store
         self._handle = Handle("the transaction has ended", is_shared=False)
         self._files: list[tuple[IO[Any], RawFile]] = []
-        self._is_decided = False
+        self._is_given_up = False
         weakref.finalize(self, self._handle.close, _rollback, True)
         xid = c_uint64()
         check(root.handle.call(_begin, self._handle.pointer, xid))
@@ -64,10 +67,29 @@ class Transaction(Operations[None]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None and self._handle.is_open:
-            self.commit()
-        elif self._handle.is_open and not self._handle.is_forked:
-            self.rollback()
+        try:
+            if kind is None and self.outcome is None and not self._is_given_up:
+                self.commit()
+        finally:
+            self._abort()
+        if kind is None:
+            self._check_known()
+            if self.outcome == "rolled back" and not self._is_given_up:
+                cause = "its store was closed, or its commit failed"
+                raise Error(f"the transaction was rolled back: {cause}", Status.STATE)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the transaction ended; None while it is open. "unknown" follows a failed sync."""
+        endings = self._handle.endings.copy()
+        commit, prepare = endings.get("commit"), endings.get("prepare")
+        if Status.OUTCOME_UNKNOWN in (commit, prepare):
+            return "unknown"
+        if commit == Status.OK:
+            return "committed"
+        if prepare == Status.OK:
+            return "prepared"
+        return "rolled back" if commit is not None or "close" in endings else None
 
     def _do(self, operation: Operation) -> None:
         self._run([operation])
@@ -182,8 +204,9 @@ class Transaction(Operations[None]):
 
     def _drop_files(self) -> None:
         """Closes the files, without writing what they have buffered."""
-        while self._files:
-            self._files.pop()[1].close()
+        files, self._files = self._files, []
+        for _, raw in files:
+            raw.close()
 
     def savepoint(self) -> Savepoint:
         self._flush()
@@ -209,31 +232,50 @@ class Transaction(Operations[None]):
         """After any error but that of an unknown outcome, the transaction is rolled back."""
         try:
             self._flush()
+            check(self._handle.end("commit", _commit))
         except (OSError, Error):
-            self.rollback()
+            self._abort()
             raise
-        status = self._handle.end(_commit)
-        self._is_decided = status in (Status.OK, Status.OUTCOME_UNKNOWN)
         self._drop_files()
-        check(status)
 
     def rollback(self, wait: bool = True) -> None:
         """Aborts. Without `wait` it returns in constant time, and paths are right once settled.
 
         Rolling back a second time does nothing.
         """
-        self._drop_files()
-        if self._is_decided or self._handle.is_open:
-            check(self._handle.end(_rollback, bool(wait)))
+        if self._handle.is_open:
+            self._handle.check_process()
+        self._is_given_up = True
+        self._abort(bool(wait))
+        self._check_known()
+        if self.outcome in ("committed", "prepared"):
+            raise Error(f"the transaction has ended: it is {self.outcome}", Status.STATE)
 
     def prepare(self, gid: str) -> None:
-        """Ends this object's part, and leaves the decision to whoever names `gid`."""
+        """Ends this object's part, and leaves the decision to whoever names `gid`.
+
+        After any error but that of an unknown outcome, the transaction goes on.
+        """
         self._flush()
         name = gid_bytes(gid)
-        check(self._handle.end(_prepare, name, len(name), only_if_ok=True))
-        self._is_decided = True
-        self._drop_files()
+        try:
+            check(self._handle.end("prepare", _prepare, name, len(name), only_if_ok=True))
+        finally:
+            if self.outcome:
+                self._abort()
 
-    def _abort(self) -> None:
-        self._drop_files()
-        check(self._handle.close(_rollback, True))
+    def _check_known(self) -> None:
+        if self.outcome == "unknown":
+            message = "a sync failed, so the transaction's outcome is unknown; reopen the store"
+            raise Error(message, Status.OUTCOME_UNKNOWN)
+
+    def _abort(self, wait: bool = True) -> None:
+        """Frees the handle, and so rolls back, unless the transaction has already ended."""
+        try:
+            status = self._handle.close(_rollback, wait)
+            # A prepare that may have succeeded leaves a handle with nothing to roll back.
+            if self.outcome != "unknown":
+                check(status)
+        finally:
+            # Last, or another thread could commit without what the files had buffered.
+            self._drop_files()

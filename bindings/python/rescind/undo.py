@@ -11,6 +11,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import secrets
 import threading
@@ -156,7 +157,7 @@ class Log(_Structure):
     A chain is named by its `xid` and its `head`: the position of its newest record, or 0.
     """
 
-    _rollbacks = 0
+    _readers = 0
 
     def __new__(cls, size_bytes: int) -> Self:
         size = u64(size_bytes, "size_bytes")
@@ -192,14 +193,24 @@ class Log(_Structure):
     def discard(self, position: int) -> None:
         """Frees the space of every record before `position`."""
         with self._lock:
-            if self._rollbacks:
-                raise Error("cannot discard records during a rollback", Status.STATE)
+            if self._readers:
+                raise Error("cannot discard records during a rollback or a read", Status.STATE)
             self._call(_discard, u64(position, "position"), context="position")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Keeps records in place. The lock alone lets in callbacks and signal handlers."""
+        with self._lock:
+            self._readers += 1
+            try:
+                yield
+            finally:
+                self._readers -= 1
 
     def read(self, position: int) -> Record:
         """Reads and checks one record."""
         raw = _Record()
-        with self._lock:
+        with self._reading():
             self._call(_read, u64(position, "position"), raw, context=f"offset {position}")
             return _copy(raw)
 
@@ -213,7 +224,7 @@ class Log(_Structure):
         """The chain's records, newest first, down to `savepoint` or to its start."""
         walk, step = _start_walk(xid, head, savepoint), (_Record * _STEP_RECORDS)()
         while True:
-            with self._lock:
+            with self._reading():
                 records = [_copy(step[at]) for at in range(self._step(walk, step))]
             if not records:
                 return
@@ -235,26 +246,22 @@ class Log(_Structure):
         """
         walk, step = _start_walk(xid, head, savepoint), (_Record * _STEP_RECORDS)()
         applied = c_size_t()
-        with self._lock:
-            self._rollbacks += 1
-            try:
-                while count := self._step(walk, step):
-                    check(_group_by_page(step, count))
-                    at = 0
-                    while at < count:
-                        first, applied.value = step[at], 1
-                        if first.kind == KIND_PAGE_IMAGE:
-                            with View(page(first.keys[0]), "a page", writable=True) as view:
-                                into = view.address, view.size_bytes
-                                status = _apply_page(first, count - at, *into, applied)
-                            check(status, f"page {first.keys[0]}")
-                        elif undo is None:
-                            raise ValueError(f"a record of kind {first.kind} needs `undo`")
-                        else:
-                            undo(_copy(first))
-                        at += applied.value
-            finally:
-                self._rollbacks -= 1
+        with self._reading():
+            while count := self._step(walk, step):
+                check(_group_by_page(step, count))
+                at = 0
+                while at < count:
+                    first, applied.value = step[at], 1
+                    if first.kind == KIND_PAGE_IMAGE:
+                        with View(page(first.keys[0]), "a page", writable=True) as view:
+                            into = view.address, view.size_bytes
+                            status = _apply_page(first, count - at, *into, applied)
+                        check(status, f"page {first.keys[0]}")
+                    elif undo is None:
+                        raise ValueError(f"a record of kind {first.kind} needs `undo`")
+                    else:
+                        undo(_copy(first))
+                    at += applied.value
         return int(walk[1])
 
 
