@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/transam.h"
+#include "access/xlogdefs.h"
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "storage/lwlock.h"
@@ -23,12 +24,33 @@ extern char *root_setting;
 extern int durability_setting;
 extern int inline_undo_records_setting;
 
-/* store.c: this process's handle. Given a level below ERROR, a function reports and returns. */
+/* messages.c: here and below, a function that is given a level under ERROR reports and returns. */
+typedef struct {
+    char text[2 * MAXPGPATH];
+} Printable;
+/* Any bytes, as text that needs no conversion for the client. Every path in a message takes this. */
+Printable printable(const char *bytes);
+bool succeeded(rescind_status status, int level);
+/* These two return false. The second reports errno. */
+bool refuse(int level, const char *reason);
+bool refuse_file(int level, const char *path);
+
+/* As ereport, but a warning has no context: that quotes statements, which may not convert. */
+#define REPORT(level, ...)                                   \
+    do {                                                     \
+        ErrorContextCallback *context = error_context_stack; \
+        if ((level) < ERROR) error_context_stack = NULL;     \
+        ereport(level, __VA_ARGS__);                         \
+        error_context_stack = context;                       \
+    } while (0)
+
+/* store.c: this process's handle. */
 extern rescind_store *store;
 extern char *real_root;
 bool open_store(int level);
-bool succeeded(rescind_status status, int level);
+bool sync_directory(const char *path, int level);
 /* The array is valid until the next call. */
+bool try_list_unfinished(const rescind_unfinished **transactions, size_t *count, int level);
 size_t list_unfinished(const rescind_unfinished **transactions, int level);
 
 /* shared.c: which server transaction runs each open store transaction, and the worker's latch. */
@@ -43,11 +65,23 @@ void wake_worker(void);
 void install_transaction_callbacks(void);
 void apply_in_transaction(const rescind_file_operation *operation);
 
-/* resolver.c: prepared store transactions take the server's decision. */
+/* runs.c: which WAL, of which runs of the server, this data directory descends from. */
+void install_runs(void);
+bool begin_run(int level);
+uint64 current_run(void);
+void extend_run(XLogRecPtr flushed, bool must_sync);
+bool descends_from(uint64 run, XLogRecPtr position);
+bool may_predate_run(FullTransactionId xid);
+
+/* fate.c: what the server has decided about a prepared store transaction. */
 typedef enum { FATE_FOREIGN, FATE_RUNNING, FATE_COMMITTED, FATE_ABORTED, FATE_IN_DOUBT } Fate;
-void install_utility_hook(void);
-void name_prepared(rescind_unfinished *transaction, FullTransactionId xid);
+void name_prepared(rescind_unfinished *transaction, FullTransactionId xid, XLogRecPtr position);
 Fate fate_of(const rescind_unfinished *transaction, FullTransactionId *xid);
+bool doubt_those_of_no_cluster(int level);
+void forget_doubt(const rescind_unfinished *transaction);
+
+/* resolver.c: prepared store transactions take the server's decision. */
+void install_utility_hook(void);
 void decide(const rescind_unfinished *transaction, bool commit, int level);
 void resolve_all(int level);
 void wait_for_owner(uint64 store_xid);

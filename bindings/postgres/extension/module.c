@@ -45,6 +45,7 @@ void _PG_init(void) {
     if (*root_setting == '\0') return;
 
     install_shared_memory();
+    install_runs();
     install_transaction_callbacks();
     install_utility_hook();
     register_worker();

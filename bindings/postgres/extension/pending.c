@@ -52,6 +52,7 @@ SQL_FUNCTION(resolve) {
     for (const rescind_unfinished *each = transactions; each < transactions + count; each++) {
         if (fate_of(each, &xid) == FATE_IN_DOUBT && FullTransactionIdEquals(xid, wanted)) {
             decide(each, commit, ERROR);
+            forget_doubt(each);
             PG_RETURN_VOID();
         }
     }

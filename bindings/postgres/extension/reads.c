@@ -21,12 +21,14 @@
 #define MOST_ATTEMPTS 8
 
 static void fail(const char *path) {
-    ereport(ERROR, errcode_for_file_access(), errmsg("rescind: cannot read \"%s\": %m", path));
+    ereport(ERROR, errcode_for_file_access(),
+            errmsg("rescind: cannot read \"%s\": %m", printable(path).text));
 }
 
 static void refuse_outside(const char *path) {
     ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-            errmsg("rescind: \"%s\" leads outside the root, or through an absolute link", path));
+            errmsg("rescind: \"%s\" leads outside the root, or through an absolute link",
+                   printable(path).text));
 }
 
 static char *name_of(int descriptor) {
@@ -101,7 +103,8 @@ static Datum checked_text(const char *bytes) {
 static bytea *read_range(int file, const char *path, int64 offset, int64 size) {
     if (size > (int64)(MaxAllocSize - VARHDRSZ))
         ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-                errmsg("rescind: \"%s\" is too large for one value; read it in parts", path));
+                errmsg("rescind: \"%s\" is too large for one value; read it in parts",
+                       printable(path).text));
     bytea *data = palloc(VARHDRSZ + size);
     int64 done = 0;
 
@@ -128,7 +131,7 @@ SQL_FUNCTION(read) {
     /* Opening a pipe would block. */
     if (!S_ISREG(status.st_mode))
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-                errmsg("rescind: \"%s\" is not a regular file", path));
+                errmsg("rescind: \"%s\" is not a regular file", printable(path).text));
     int file = OpenTransientFile(name_of(found), O_RDONLY);
     if (file < 0) fail(path);
     bytea *data = read_range(file, path, offset, Min(size, Max(status.st_size - offset, 0)));
@@ -180,7 +183,8 @@ SQL_FUNCTION(listdir) {
     if (!directory || fstat(found, &listed) < 0 || stat(real_root, &root) < 0) fail(path);
     bool is_root = listed.st_dev == root.st_dev && listed.st_ino == root.st_ino;
     InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
-    for (struct dirent *entry; (entry = ReadDir(directory, path));) {
+    Printable shown = printable(path);
+    for (struct dirent *entry; (entry = ReadDir(directory, shown.text));) {
         const char *name = entry->d_name;
 
         CHECK_FOR_INTERRUPTS();

@@ -1,56 +1,11 @@
 /* A prepared store transaction takes the decision that the server has recorded for its xid.
- * Any process may resolve any transaction: all reach the same answer, and the first one acts.
- *
- * The GID is "postgres:TIMELINE:XID". On another timeline the xid may mean another transaction. */
+ * Any process may resolve any transaction: all reach the same answer, and the first one acts. */
 #include "extension.h"
 
-#include "access/xlog.h"
 #include "storage/lmgr.h"
-#include "storage/procarray.h"
 #include "tcop/utility.h"
-#include "utils/snapmgr.h"
-
-#if PG_VERSION_NUM < 170000
-#define TransamVariables ShmemVariableCache
-#endif
 
 static ProcessUtility_hook_type next_utility_hook;
-
-void name_prepared(rescind_unfinished *transaction, FullTransactionId xid) {
-    transaction->gid_bytes =
-        snprintf(transaction->gid, sizeof transaction->gid, "postgres:%u:" UINT64_FORMAT,
-                 GetWALInsertionTimeLine(), U64FromFullTransactionId(xid));
-}
-
-static Fate recorded_fate(FullTransactionId full) {
-    uint64 next = U64FromFullTransactionId(ReadNextFullTransactionId());
-    TransactionId xid = XidFromFullTransactionId(full);
-    Fate fate = FATE_IN_DOUBT;
-
-    if (!TransactionIdIsNormal(xid) || full.value >= next || next - full.value > PG_INT32_MAX)
-        return FATE_IN_DOUBT;
-    /* The next call trusts the last snapshot's horizon, which may have wrapped while we idled. */
-    GetLatestSnapshot();
-    /* In this order: a transaction that commits between the two questions must not look aborted. */
-    if (TransactionIdIsInProgress(xid)) return FATE_RUNNING;
-    LWLockAcquire(XactTruncationLock, LW_SHARED);
-    if (!TransactionIdPrecedes(xid, TransamVariables->oldestClogXid))
-        fate = TransactionIdDidCommit(xid) ? FATE_COMMITTED : FATE_ABORTED;
-    LWLockRelease(XactTruncationLock);
-    return fate;
-}
-
-/* FATE_FOREIGN unless this extension prepared the transaction. */
-Fate fate_of(const rescind_unfinished *transaction, FullTransactionId *xid) {
-    unsigned long long number;
-    TimeLineID timeline;
-
-    if (transaction->phase != RESCIND_PHASE_PREPARED ||
-        sscanf(transaction->gid, "postgres:%u:%llu", &timeline, &number) != 2)
-        return FATE_FOREIGN;
-    *xid = FullTransactionIdFromU64(number);
-    return timeline == GetWALInsertionTimeLine() ? recorded_fate(*xid) : FATE_IN_DOUBT;
-}
 
 static rescind_status roll_back(const rescind_unfinished *transaction) {
     bool is_inline = transaction->records <= (uint64_t)inline_undo_records_setting;

@@ -2,10 +2,10 @@
  * A store serves one data directory: a copy of the server has other ideas of what committed. */
 #include "extension.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "access/xlog.h"
-#include "mb/pg_wchar.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
 
@@ -16,60 +16,14 @@
 rescind_store *store;
 char *real_root;
 
-static int sqlstate_of(const rescind_error *error) {
-    switch (error->status) {
-    case RESCIND_ERR_ARGUMENT: return errcode(ERRCODE_INVALID_PARAMETER_VALUE);
-    case RESCIND_ERR_LIMIT:
-    case RESCIND_ERR_FULL: return errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED);
-    case RESCIND_ERR_DAMAGED: return errcode(ERRCODE_DATA_CORRUPTED);
-    case RESCIND_ERR_NOT_FOUND: return errcode(ERRCODE_UNDEFINED_OBJECT);
-    case RESCIND_ERR_OUTSIDE_ROOT:
-    case RESCIND_ERR_IRREVERSIBLE: return errcode(ERRCODE_INSUFFICIENT_PRIVILEGE);
-    case RESCIND_ERR_UNRESTORED: return errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE);
-    case RESCIND_ERR_IO: return errcode_for_file_access();
-    default: return errcode(ERRCODE_SYSTEM_ERROR);
-    }
-}
+bool sync_directory(const char *path, int level) {
+    int directory = OpenTransientFile(path, O_RDONLY | O_DIRECTORY);
+    bool is_synced = directory >= 0 && pg_fsync(directory) == 0;
+    int cause = errno;
 
-static int hint_for(rescind_status status) {
-    if (status == RESCIND_ERR_UNRESTORED)
-        return errhint("Remove the cause and call rescind.drain(), or call rescind.abandon(path).");
-    if (status == RESCIND_ERR_OUTCOME_UNKNOWN || status == RESCIND_ERR_REOPEN_NEEDED)
-        return errhint("Restart the server.");
-    return 0;
-}
-
-bool succeeded(rescind_status status, int level) {
-    if (status == RESCIND_OK) return true;
-    const rescind_error *error = rescind_last_error();
-    size_t length = strlen(error->message);
-    char message[2 * MAXPGPATH];
-    bool is_cut = length >= sizeof message;
-
-    /* The cause follows the path, so a long message loses its middle. */
-    if (is_cut)
-        snprintf(message, sizeof message, "%.200s...%s", error->message,
-                 error->message + length - 200);
-    else
-        strcpy(message, error->message);
-    /* The message is UTF-8, and a failure to convert it would raise where nothing may. */
-    if (is_cut || GetDatabaseEncoding() != PG_UTF8)
-        for (char *at = message; *at; at++)
-            if (IS_HIGHBIT_SET(*at)) *at = '?';
-    errno = error->system_error;
-    ereport(level, sqlstate_of(error), errmsg("rescind: %s", message), hint_for(status));
-    return false;
-}
-
-static bool refuse(int level, const char *reason) {
-    ereport(level, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-            errmsg("rescind: %s", reason));
-    return false;
-}
-
-static bool refuse_file(int level, const char *path) {
-    ereport(level, errcode_for_file_access(), errmsg("rescind: cannot use \"%s\": %m", path));
-    return false;
+    if (directory >= 0) CloseTransientFile(directory);
+    errno = cause;
+    return is_synced || refuse_file(level, path);
 }
 
 /* The binding is a symbolic link's text, so that it appears whole or not at all. */
@@ -78,15 +32,20 @@ static bool bind_to(const char *data_directory, int level) {
     char *ours = psprintf(UINT64_FORMAT ":%s", GetSystemIdentifier(), data_directory);
     char theirs[PATH_MAX] = "";
 
-    if (symlink(ours, path) == 0)
-        return fsync_fname_ext(psprintf("%s/.rescind", real_root), true, false, level) == 0;
-    if (errno != EEXIST || readlink(path, theirs, sizeof theirs - 1) < 0)
-        return refuse_file(level, path);
+    if (readlink(path, theirs, sizeof theirs - 1) < 0) {
+        if (errno != ENOENT) return refuse_file(level, path);
+        if (!doubt_those_of_no_cluster(level)) return false;
+        if (symlink(ours, path) == 0)
+            return sync_directory(psprintf("%s/.rescind", real_root), level);
+        if (errno != EEXIST || readlink(path, theirs, sizeof theirs - 1) < 0)
+            return refuse_file(level, path);
+    }
     if (strcmp(ours, theirs) == 0) return true;
-    ereport(level, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-            errmsg("rescind: the root belongs to another data directory"),
-            errdetail("It is bound to %s, and this server is %s.", theirs, ours),
-            errhint("If the other server is gone for good, remove \"%s\".", path));
+    REPORT(level, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+           errmsg("rescind: the root belongs to another data directory"),
+           errdetail("It is bound to %s, and this server is %s.", printable(theirs).text,
+                     printable(ours).text),
+           errhint("If the other server is gone for good, remove \"%s\".", printable(path).text));
     return false;
 }
 
@@ -119,26 +78,34 @@ bool open_store(int level) {
     rescind_store_options options = {sizeof options, durability_setting, RESCIND_OPEN_NO_WORKER};
     rescind_store *opened;
     if (!succeeded(rescind_store_open(root_setting, &options, &opened), level)) return false;
+    volatile bool is_ours = false;
+    store = opened;
     PG_TRY();
     {
-        if (bind_to(data_directory, level)) store = opened;
+        is_ours = bind_to(data_directory, level) && begin_run(level);
     }
     PG_FINALLY();
     {
-        if (store)
+        if (is_ours) {
             on_proc_exit(close_store, 0);
-        else
-            rescind_store_close(opened);
+        } else {
+            rescind_store_close(store);
+            store = NULL;
+        }
     }
     PG_END_TRY();
     return store != NULL;
 }
 
-size_t list_unfinished(const rescind_unfinished **transactions, int level) {
+bool try_list_unfinished(const rescind_unfinished **transactions, size_t *count, int level) {
     static rescind_unfinished listed[RESCIND_STORE_MAX_TRANSACTIONS];
-    size_t count = 0;
 
     *transactions = listed;
-    succeeded(rescind_store_unfinished(store, listed, lengthof(listed), &count), level);
-    return count;
+    return succeeded(rescind_store_unfinished(store, listed, lengthof(listed), count), level);
+}
+
+size_t list_unfinished(const rescind_unfinished **transactions, int level) {
+    size_t count;
+
+    return try_list_unfinished(transactions, &count, level) ? count : 0;
 }

@@ -99,15 +99,17 @@ static XLogRecPtr log_xid(void) {
 #endif
 }
 
-static void prepare(void) {
+static void prepare(bool may_last) {
     succeeded(rescind_transaction_records(transaction, &prepared.records), ERROR);
     if (prepared.records == 0) {
         roll_back();
         return;
     }
-    XLogFlush(log_xid());
+    XLogRecPtr position = log_xid();
+    XLogFlush(position);
+    extend_run(position, may_last);
     ForceSyncCommit();
-    name_prepared(&prepared, GetTopFullTransactionId());
+    name_prepared(&prepared, GetTopFullTransactionId(), position);
     succeeded(rescind_transaction_prepare(transaction, prepared.gid, prepared.gid_bytes), ERROR);
     transaction = NULL;
 }
@@ -117,7 +119,7 @@ static void on_transaction(XactEvent event, void *unused) {
     case XACT_EVENT_PRE_COMMIT:
     case XACT_EVENT_PRE_PREPARE:
         is_ending = true;
-        if (transaction) prepare();
+        if (transaction) prepare(event == XACT_EVENT_PRE_PREPARE);
         return;
     case XACT_EVENT_COMMIT:
         if (prepared.gid_bytes) decide(&prepared, true, WARNING);

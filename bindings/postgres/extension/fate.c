@@ -1,0 +1,116 @@
+/* What the server has decided about a prepared store transaction.
+ * 1. The GID is "postgres:TIMELINE:XID:SYSTEM:RUN:POSITION": the last three say which cluster, in
+ *    which of its runs, flushed the xid to WAL, and where. Release 0.1 wrote only the first three.
+ * 2. An xid is believed only by a data directory that descends from that WAL. Any other may have
+ *    issued the same xid to another transaction.
+ * 3. Doubt is noted in the store's directory, and lasts until someone resolves it. */
+#include "extension.h"
+
+#include <unistd.h>
+
+#include "access/xlog.h"
+#include "storage/procarray.h"
+#include "utils/snapmgr.h"
+
+#if PG_VERSION_NUM < 170000
+#define TransamVariables ShmemVariableCache
+#endif
+
+typedef struct {
+    TimeLineID timeline;
+    unsigned long long xid, system, run, position;
+    bool names_cluster;
+} Origin;
+
+void name_prepared(rescind_unfinished *transaction, FullTransactionId xid, XLogRecPtr position) {
+    transaction->gid_bytes =
+        snprintf(transaction->gid, sizeof transaction->gid, "postgres:%u:%llu:%llu:%llx:%llx",
+                 GetWALInsertionTimeLine(), (unsigned long long)U64FromFullTransactionId(xid),
+                 (unsigned long long)GetSystemIdentifier(), (unsigned long long)current_run(),
+                 (unsigned long long)position);
+}
+
+/* False unless this extension prepared the transaction. */
+static bool parse_gid(const rescind_unfinished *transaction, Origin *origin) {
+    int end = -1;
+
+    if (transaction->phase != RESCIND_PHASE_PREPARED) return false;
+    origin->names_cluster =
+        sscanf(transaction->gid, "postgres:%u:%llu%n:%llu:%llx:%llx%n", &origin->timeline,
+               &origin->xid, &end, &origin->system, &origin->run, &origin->position, &end) == 5;
+    return end == (int)transaction->gid_bytes;
+}
+
+static bool is_our_xid(const Origin *origin) {
+    if (origin->timeline != GetWALInsertionTimeLine()) return false;
+    if (!origin->names_cluster) return may_predate_run(FullTransactionIdFromU64(origin->xid));
+    return origin->system == GetSystemIdentifier() && descends_from(origin->run, origin->position);
+}
+
+static Fate recorded_fate(FullTransactionId full) {
+    uint64 next = U64FromFullTransactionId(ReadNextFullTransactionId());
+    TransactionId xid = XidFromFullTransactionId(full);
+    Fate fate = FATE_IN_DOUBT;
+
+    if (!TransactionIdIsNormal(xid) || full.value >= next || next - full.value > PG_INT32_MAX)
+        return FATE_IN_DOUBT;
+    /* The next call trusts the last snapshot's horizon, which may have wrapped while we idled. */
+    GetLatestSnapshot();
+    /* In this order: a transaction that commits between the two questions must not look aborted. */
+    if (TransactionIdIsInProgress(xid)) return FATE_RUNNING;
+    LWLockAcquire(XactTruncationLock, LW_SHARED);
+    if (!TransactionIdPrecedes(xid, TransamVariables->oldestClogXid))
+        fate = TransactionIdDidCommit(xid) ? FATE_COMMITTED : FATE_ABORTED;
+    LWLockRelease(XactTruncationLock);
+    return fate;
+}
+
+/* The note is a symbolic link, so that it appears whole or not at all. */
+static char *doubt_note(const rescind_unfinished *transaction) {
+    return psprintf("%s/.rescind/postgres-doubt-%s", real_root, transaction->gid);
+}
+
+static bool note_doubt(const rescind_unfinished *transaction, int level) {
+    char *note = doubt_note(transaction);
+
+    if (symlink("in doubt", note) != 0 && errno != EEXIST) return refuse_file(level, note);
+    return sync_directory(psprintf("%s/.rescind", real_root), level);
+}
+
+static bool is_doubted(const rescind_unfinished *transaction) {
+    char *note = doubt_note(transaction), first;
+    bool is_noted = readlink(note, &first, 1) >= 0 || errno != ENOENT;
+
+    pfree(note);
+    return is_noted;
+}
+
+void forget_doubt(const rescind_unfinished *transaction) {
+    char *note = doubt_note(transaction);
+
+    if (unlink(note) != 0 && errno != ENOENT) refuse_file(WARNING, note);
+}
+
+/* For a root that is about to be bound afresh: only the old binding said whose these were. */
+bool doubt_those_of_no_cluster(int level) {
+    const rescind_unfinished *transactions;
+    size_t count;
+    Origin origin;
+
+    if (!try_list_unfinished(&transactions, &count, level)) return false;
+    for (const rescind_unfinished *each = transactions; each < transactions + count; each++)
+        if (parse_gid(each, &origin) && !origin.names_cluster && !note_doubt(each, level))
+            return false;
+    return true;
+}
+
+Fate fate_of(const rescind_unfinished *transaction, FullTransactionId *xid) {
+    Origin origin;
+
+    if (!parse_gid(transaction, &origin)) return FATE_FOREIGN;
+    *xid = FullTransactionIdFromU64(origin.xid);
+    if (is_doubted(transaction)) return FATE_IN_DOUBT;
+    Fate fate = is_our_xid(&origin) ? recorded_fate(*xid) : FATE_IN_DOUBT;
+    if (fate == FATE_IN_DOUBT) note_doubt(transaction, WARNING);
+    return fate;
+}
