@@ -1,5 +1,5 @@
 # make test-packages   installs by pip, cargo and `make install`, and uses each from elsewhere
-# make test-abi        compares the C ABI with each release's; needs abigail-tools
+# make test-abi        each release's C ABI and frozen programs; needs abigail-tools
 # make test-aarch64    the core's tests under qemu-user; needs Rust's aarch64 target and a cross gcc
 # make lint            rustfmt, clippy, rustdoc, ruff and mypy
 
@@ -28,8 +28,9 @@ test-no-std:
 test-header-c++:
 	$(CXX) -std=c++17 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/rescind.h
 
-test-abi: $(LIBRARIES)
+test-abi: all
 	CC="$(CC)" tests/abi/check.sh
+	CARGO="$(CARGO)" CARGO_TARGET_DIR="$(CARGO_TARGET_DIR)" PYTHON="$(PYTHON)" tests/abi/programs.sh
 
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-gnu-gcc
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu

@@ -1,0 +1,239 @@
+"""File operations that commit or roll back together."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, Any
+
+from rescind._file import Direct, RawFile, default_mode
+from rescind._handle import Handle, Path, check
+from rescind._native import Error, Status, function, gid_bytes, u64
+from rescind._operations import Batch, Operation, Operations, RawOperation
+from rescind._root import Root
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+__all__ = ["Batch", "Savepoint", "Transaction"]
+
+_begin = function("store_begin", c_void_p, POINTER(c_void_p), POINTER(c_uint64))
+_apply = function("transaction_apply", c_void_p, POINTER(RawOperation), c_size_t)
+_savepoint = function("transaction_savepoint", c_void_p, POINTER(c_uint64))
+_rollback_to = function("transaction_rollback_to", c_void_p, c_uint64)
+_commit = function("transaction_commit", c_void_p)
+_rollback = function("transaction_rollback", c_void_p, c_bool)
+_prepare = function("transaction_prepare", c_void_p, c_char_p, c_size_t)
+
+
+@dataclass(frozen=True)
+class Savepoint:
+    """A point that its transaction can be rolled back to, any number of times."""
+
+    _xid: int
+    _position: int
+
+
+class Transaction(Operations[None]):
+    """From `Store.begin`. A `with` block commits it, or rolls it back on an exception.
+
+    One that is collected, or still open when the store closes or the program ends, is rolled back.
+    A failed operation changes nothing, and the transaction goes on.
+    """
+
+    def __init__(self, root: Root, store: object) -> None:
+        self._root, self._store = root, store
+        self._handle = Handle("the transaction has ended", is_shared=False)
+        self._files: list[tuple[IO[Any], RawFile]] = []
+        self._is_decided = False
+        weakref.finalize(self, self._handle.close, _rollback, True)
+        xid = c_uint64()
+        check(root.handle.call(_begin, self._handle.pointer, xid))
+        self.xid = xid.value
+
+    def __repr__(self) -> str:
+        return f"<rescind.Transaction {self.xid}, {'open' if self._handle.is_open else 'ended'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and self._handle.is_open:
+            self.commit()
+        elif self._handle.is_open and not self._handle.is_forked:
+            self.rollback()
+
+    def _do(self, operation: Operation) -> None:
+        self._run([operation])
+
+    def _run(self, operations: list[Operation]) -> None:
+        self._flush()
+        self._apply(operations)
+
+    def _apply(self, operations: list[Operation]) -> None:
+        raw = (RawOperation * len(operations))(*(operation.raw for operation in operations))
+        status = self._handle.call(_apply, raw, len(raw))
+        for operation in operations:
+            operation.release()
+        check(status, lambda at: operations[at].paths if at < len(operations) else ())
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[Batch]:
+        """Gathers operations, and runs them when the block ends: all or none, sharing syncs."""
+        batch = Batch()
+        yield batch
+        self._run(batch._take())
+
+    def makedirs(self, path: Path, mode: int = 0o755, exist_ok: bool = False) -> None:
+        """Like `os.makedirs`: `mode` is for the last directory."""
+        with self._all_or_nothing():
+            missing = [os.fsencode(path)]
+            while missing:
+                is_last = len(missing) == 1
+                try:
+                    self.mkdir(path if is_last else missing[-1], mode if is_last else 0o777)
+                except FileNotFoundError:
+                    parent = os.path.dirname(missing[-1].rstrip(b"/"))
+                    if not parent or os.path.lexists(self._root.settled(parent, follow=False)):
+                        raise
+                    missing.append(parent)
+                    continue
+                except FileExistsError:
+                    if is_last and not (exist_ok and os.path.isdir(self._root.settled(path))):
+                        raise
+                missing.pop()
+
+    def rmtree(self, path: Path) -> None:
+        """Removes a directory and all beneath it. Links are removed, and never followed."""
+        self._flush()
+        with self._root.reading(path, follow=False) as top:
+            is_tree = stat.S_ISDIR(os.lstat(top.rstrip(b"/")).st_mode)
+        with self.batch() as batch:
+            directories = [(top, os.fsencode(path))] if is_tree else []
+            for absolute, directory in directories:
+                with os.scandir(absolute) as entries:
+                    for entry in entries:
+                        name = os.path.join(directory, entry.name)
+                        if entry.is_dir(follow_symlinks=False):
+                            directories.append((entry.path, name))
+                        else:
+                            batch.unlink(name)
+            for _, directory in directories[:0:-1]:
+                batch.rmdir(directory)
+            batch.rmdir(path)
+
+    def open(
+        self,
+        path: Path,
+        mode: str = "w",
+        *,
+        encoding: str | None = None,
+        newline: str | None = None,
+    ) -> IO[Any]:
+        """A file object for writing, in mode "w", "x" or "a", with "b" for bytes.
+
+        Text is UTF-8 unless `encoding` says otherwise. What it has buffered is written before the
+        transaction's next operation, and it is closed when the transaction ends.
+        """
+        how = mode.replace("b" if "b" in mode else "t", "", 1)
+        if how not in ("w", "x", "a"):
+            raise ValueError(f'mode must be "w", "x" or "a", with "b" or "t", not {mode!r}')
+        if "b" in mode and (encoding or newline):
+            raise ValueError("a binary file takes no encoding or newline")
+        with self._all_or_nothing():
+            absolute = self._root.settled(path, follow=how != "x")
+            if how == "x":
+                self.create(path, mode=default_mode())
+            elif not os.path.exists(absolute):
+                self.replace(path, b"")
+            elif how == "w":
+                self.truncate(path, 0)
+            else:
+                self.write(path, 0, b"")
+            raw = RawFile(Direct(self._apply), os.path.realpath(absolute), appends=how == "a")
+            buffered = io.BufferedWriter(raw, 1 << 16)
+            file: IO[Any] = (
+                buffered
+                if "b" in mode
+                else io.TextIOWrapper(buffered, encoding or "utf-8", newline=newline)
+            )
+        self._files.append((file, raw))
+        return file
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        start = self.savepoint()
+        try:
+            yield
+        except BaseException:
+            self.rollback_to(start)
+            raise
+
+    def _flush(self) -> None:
+        self._files = [(file, raw) for file, raw in self._files if not raw.closed]
+        for file, _ in self._files:
+            file.flush()
+
+    def _drop_files(self) -> None:
+        """Closes the files, without writing what they have buffered."""
+        while self._files:
+            self._files.pop()[1].close()
+
+    def savepoint(self) -> Savepoint:
+        self._flush()
+        position = c_uint64()
+        check(self._handle.call(_savepoint, position))
+        return Savepoint(self.xid, position.value)
+
+    def rollback_to(self, savepoint: Savepoint) -> None:
+        """Undoes everything since the savepoint."""
+        if not isinstance(savepoint, Savepoint):
+            raise TypeError(f"savepoint must be a Savepoint, not {type(savepoint).__name__}")
+        if savepoint._xid != self.xid:
+            raise ValueError("the savepoint is another transaction's")
+        for file, raw in self._files:
+            # All that is buffered came after the savepoint: it is written and undone, or dropped.
+            try:
+                file.flush()
+            except (OSError, Error, ValueError):
+                raw.close()
+        check(self._handle.call(_rollback_to, u64(savepoint._position, "savepoint")))
+
+    def commit(self) -> None:
+        """After any error but that of an unknown outcome, the transaction is rolled back."""
+        try:
+            self._flush()
+        except (OSError, Error):
+            self.rollback()
+            raise
+        status = self._handle.end(_commit)
+        self._is_decided = status in (Status.OK, Status.OUTCOME_UNKNOWN)
+        self._drop_files()
+        check(status)
+
+    def rollback(self, wait: bool = True) -> None:
+        """Aborts. Without `wait` it returns in constant time, and paths are right once settled.
+
+        Rolling back a second time does nothing.
+        """
+        self._drop_files()
+        if self._is_decided or self._handle.is_open:
+            check(self._handle.end(_rollback, bool(wait)))
+
+    def prepare(self, gid: str) -> None:
+        """Ends this object's part, and leaves the decision to whoever names `gid`."""
+        self._flush()
+        name = gid_bytes(gid)
+        check(self._handle.end(_prepare, name, len(name), only_if_ok=True))
+        self._is_decided = True
+        self._drop_files()
+
+    def _abort(self) -> None:
+        self._drop_files()
+        check(self._handle.close(_rollback, True))
