@@ -8,8 +8,8 @@ RESCIND := $(abspath $(HERE)../../..)
 ARCHIVE := $(RESCIND)/build/lib/librescind.a
 
 MODULE_big = rescind_files
-OBJS = changes.o fate.o messages.o module.o pending.o reads.o resolver.o runs.o shared.o store.o \
-       transaction.o worker.o
+OBJS = beneath.o changes.o fate.o messages.o module.o pending.o reads.o resolver.o runs.o shared.o \
+       store.o transaction.o waits.o worker.o
 EXTENSION = rescind_files
 DATA = rescind_files--1.0.sql
 

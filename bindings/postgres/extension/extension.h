@@ -86,6 +86,15 @@ void decide(const rescind_unfinished *transaction, bool commit, int level);
 void resolve_all(int level);
 void wait_for_owner(uint64 store_xid);
 
+/* waits.c: every call of the store that may have waited is followed by `end_wait`, which `succeeded`
+ * calls. It raises the error that ended the wait. */
+extern bool is_inside_store;
+void install_interrupt(void);
+void end_wait(void);
+
+/* beneath.c: as openat with O_PATH, but EXDEV for a path or link that would leave the root. */
+int open_beneath_root(const char *path, bool follows);
+
 /* worker.c: the drain. */
 void register_worker(void);
 bool drain_step(void);

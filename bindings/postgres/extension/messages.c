@@ -36,6 +36,7 @@ static int sqlstate_of(const rescind_error *error) {
     case RESCIND_ERR_LIMIT:
     case RESCIND_ERR_FULL: return errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED);
     case RESCIND_ERR_DAMAGED: return errcode(ERRCODE_DATA_CORRUPTED);
+    case RESCIND_ERR_DEADLOCK: return errcode(ERRCODE_T_R_DEADLOCK_DETECTED);
     case RESCIND_ERR_NOT_FOUND: return errcode(ERRCODE_UNDEFINED_OBJECT);
     case RESCIND_ERR_OUTSIDE_ROOT:
     case RESCIND_ERR_IRREVERSIBLE: return errcode(ERRCODE_INSUFFICIENT_PRIVILEGE);
@@ -54,6 +55,7 @@ static int hint_for(rescind_status status) {
 }
 
 bool succeeded(rescind_status status, int level) {
+    end_wait();
     if (status == RESCIND_OK) return true;
     const rescind_error *error = rescind_last_error();
 

@@ -1,12 +1,10 @@
-/* The SQL functions that read files. Each settles its path, has the kernel follow it without
+/* The SQL functions that read files. Each settles its path, follows it without
  * leaving the root, and then works only through the descriptor that it got. */
 #include "extension.h"
 
 #include <fcntl.h>
 #include <linux/limits.h>
-#include <linux/openat2.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -45,27 +43,6 @@ static void settle(const char *path) {
     succeeded(rescind_store_settle(store, path), ERROR);
 }
 
-/* Gives an O_PATH descriptor that an error will close, or -1 and errno. */
-static int open_beneath_root(const char *path, int flags) {
-    struct open_how how = {.flags = O_PATH | O_CLOEXEC | flags,
-                           .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
-    int root = OpenTransientFile(real_root, O_PATH | O_DIRECTORY), found, kept = -1;
-    char name[32];
-
-    if (root < 0) fail(".");
-    while ((found = syscall(SYS_openat2, root, path, &how, sizeof how)) < 0 && errno == EAGAIN)
-        CHECK_FOR_INTERRUPTS();
-    if (found >= 0) {
-        snprintf(name, sizeof name, "/proc/self/fd/%d", found);
-        kept = OpenTransientFile(name, O_PATH);
-    }
-    int cause = errno;
-    if (found >= 0) close(found);
-    CloseTransientFile(root);
-    errno = cause;
-    return kept;
-}
-
 static bool is_in_store(int descriptor) {
     char place[PATH_MAX + 1] = "";
 
@@ -79,7 +56,7 @@ static int find(const char *path, int flags) {
 
     settle(path);
     /* A file that another transaction has just removed or replaced is in the store too. */
-    while ((found = open_beneath_root(path, flags)) >= 0 && is_in_store(found)) {
+    while ((found = open_beneath_root(path, !(flags & O_NOFOLLOW))) >= 0 && is_in_store(found)) {
         CloseTransientFile(found);
         if (++attempts == MOST_ATTEMPTS) refuse_outside(path);
     }

@@ -25,8 +25,8 @@ void decide(const rescind_unfinished *transaction, bool commit, int level) {
                : roll_back(transaction);
 
     /* Undo that fails stays pending, and is an error only for those who touch its path. */
-    if (status != RESCIND_ERR_NOT_FOUND)
-        succeeded(status, status == RESCIND_ERR_UNRESTORED ? WARNING : level);
+    succeeded(status == RESCIND_ERR_NOT_FOUND ? RESCIND_OK : status,
+              status == RESCIND_ERR_UNRESTORED ? WARNING : level);
 }
 
 static Fate resolve(const rescind_unfinished *transaction, FullTransactionId *xid, int level) {
@@ -76,7 +76,6 @@ void wait_for_owner(uint64 store_xid) {
     if (!FullTransactionIdIsValid(xid)) xid = resolve_owner(store_xid);
     if (FullTransactionIdIsValid(xid))
         XactLockTableWait(XidFromFullTransactionId(xid), NULL, NULL, XLTW_None);
-    CHECK_FOR_INTERRUPTS();
 }
 
 /* COMMIT PREPARED and ROLLBACK PREPARED run no callback for the transaction that they finish. */

@@ -10,7 +10,7 @@
 #include "storage/ipc.h"
 
 /* The store's, an open transaction's, and one for a read. */
-#define DESCRIPTORS (7 + 14 + 1)
+#define DESCRIPTORS (8 + 14 + 1)
 #define BINDING ".rescind/postgres"
 
 rescind_store *store;
@@ -58,7 +58,7 @@ static bool reserve_descriptors(void) {
 
 /* Runs after the server has aborted any open transaction. */
 static void close_store(int code, Datum unused) {
-    succeeded(rescind_store_close(store), LOG);
+    if (!is_inside_store) succeeded(rescind_store_close(store), LOG);
 }
 
 bool open_store(int level) {
@@ -77,6 +77,7 @@ bool open_store(int level) {
 
     rescind_store_options options = {sizeof options, durability_setting, RESCIND_OPEN_NO_WORKER};
     rescind_store *opened;
+    install_interrupt();
     if (!succeeded(rescind_store_open(root_setting, &options, &opened), level)) return false;
     volatile bool is_ours = false;
     store = opened;

@@ -36,6 +36,8 @@ static void begin(void) {
     succeeded(rescind_store_begin(store, &transaction, &store_xid), ERROR);
     publish_owner(store_xid, xid);
     is_published = true;
+    /* The server's own timeouts end a wait. */
+    succeeded(rescind_transaction_set_timeout(transaction, UINT64_MAX), ERROR);
 }
 
 static void mark_savepoint(int level) {
@@ -48,7 +50,6 @@ static void mark_savepoint(int level) {
 
 void apply_in_transaction(const rescind_file_operation *operation) {
     int level = GetCurrentTransactionNestLevel();
-    rescind_status status;
 
     open_store(ERROR);
     PreventCommandIfReadOnly("a file operation");
@@ -58,16 +59,14 @@ void apply_in_transaction(const rescind_file_operation *operation) {
                 errmsg("rescind: files cannot change once the commit has begun"));
     if (!transaction) begin();
     if (level > savepoint_level(innermost)) mark_savepoint(level);
-    while ((status = rescind_transaction_apply(transaction, operation, 1)) == RESCIND_ERR_CONFLICT)
-        wait_for_owner(rescind_last_error()->owner);
-    succeeded(status, ERROR);
+    succeeded(rescind_transaction_apply(transaction, operation, 1), ERROR);
 }
 
 static void on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransactionId parent,
                               void *unused) {
     Savepoint *savepoint = innermost;
 
-    if (!savepoint || savepoint->level != GetCurrentTransactionNestLevel()) return;
+    if (is_inside_store || !savepoint || savepoint->level != GetCurrentTransactionNestLevel()) return;
     if (event == SUBXACT_EVENT_ABORT_SUB) {
         /* After a failure the store refuses to prepare, so the transaction cannot commit. */
         succeeded(rescind_transaction_rollback_to(transaction, savepoint->position), WARNING);
@@ -82,7 +81,7 @@ static void on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransa
 
 static void roll_back(void) {
     rescind_transaction *ending = transaction;
-    uint64_t records = 0;
+    uint64_t records = UINT64_MAX;
 
     transaction = NULL;
     rescind_transaction_records(ending, &records);
@@ -115,6 +114,7 @@ static void prepare(bool may_last) {
 }
 
 static void on_transaction(XactEvent event, void *unused) {
+    if (is_inside_store) return;
     switch (event) {
     case XACT_EVENT_PRE_COMMIT:
     case XACT_EVENT_PRE_PREPARE:

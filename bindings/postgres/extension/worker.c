@@ -54,6 +54,7 @@ static void retry_stuck(void) {
     }
     if (!TimestampDifferenceExceeds(tried, GetCurrentTimestamp(), RETRY_SECONDS * 1000)) return;
     rescind_status status = rescind_store_drain(store);
+    end_wait();
     tried = GetCurrentTimestamp();
     if (status != RESCIND_OK && strncmp(logged, rescind_last_error()->message, MAXPGPATH - 1)) {
         strlcpy(logged, rescind_last_error()->message, sizeof logged);

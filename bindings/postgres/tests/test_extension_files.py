@@ -77,6 +77,19 @@ class FilesTest(ExtensionCase):
         ]:
             self.assertEqual(self.sql(f"SELECT {query}"), answer, query)
 
+    def test_reads_follow_links_and_dots_with_no_openat2(self):
+        self.sql("SELECT rescind.mkdir('d'), rescind.mkdir('d/e'), rescind.create('d/f', 'x')")
+        links = {"deep": "d/e", "d/e/up": "../f", "loop": "loop", "d/out": "../../nothing"}
+        for path, target in links.items():
+            self.sql(f"SELECT rescind.symlink('{target}', '{path}')")
+        session = "SET interrupter.forbid_openat2 = on;"
+        for path in ("d/f", "deep/up", "deep/../f", "./d//e/.././f", "d/../deep/up"):
+            self.assertEqual(self.sql(f"{session} SELECT rescind.read('{path}')"), "\\x78", path)
+        types = "SELECT (rescind.stat('deep')).type <> (rescind.stat('deep/')).type"
+        self.assertEqual(self.sql(f"{session} {types}"), "t")
+        for path, cause in (("d/f/", "Not a directory"), ("loop", "links"), ("d/out", "outside")):
+            self.refused(f"{session} SELECT rescind.read('{path}')", cause)
+
     def test_savepoints_match_the_table(self):
         chance, script = random.Random(7), []
         for round_ in range(40):

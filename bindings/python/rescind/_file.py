@@ -16,14 +16,6 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 
-def default_mode() -> int:
-    """0666 less the umask, which `os.umask` cannot read without changing it for other threads."""
-    with open("/proc/self/status", "rb") as status:
-        return 0o666 & ~next(
-            int(line.split()[1], 8) for line in status if line.startswith(b"Umask:")
-        )
-
-
 class Direct(Operations[None]):
     """Reaches a transaction without keeping it alive, and without flushing its files first."""
 

@@ -13,6 +13,7 @@ from itertools import chain, compress, starmap
 from typing import Any, TypeAlias
 
 from rescind._native import Conflict, Error, Status, exception, function
+from rescind._waiting import interruptibly, is_in_a_wait
 
 Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 
@@ -69,14 +70,15 @@ class Handle:
     2. A signal handler gets past that lock, but runs only between two bytecodes. So the last check,
        the call and the note of its status are one step, which has none.
     3. A finaliser may run even within that step, wherever ctypes allocates. It cannot free the
-       handle there: its `close` is put off until the step is over.
+       handle there: its `close` is put off until the step is over. So may a signal handler, while
+       the call waits.
     """
 
     def __init__(self, ended: str, *, is_shared: bool) -> None:
         self.pointer = c_void_p()
         # The last status of each call that may free the handle, by name.
         self.endings: dict[str, int] = {}
-        self._ended = ended
+        self._ended, self._is_shared = ended, is_shared
         self._process = os.getpid()
         # Calls on a shared handle run together, each under its own thread's lock.
         self._key: Callable[[], int] = threading.get_ident if is_shared else int
@@ -136,19 +138,29 @@ class Handle:
     def _use(self, ending: str | None, call: Callable[..., int], arguments: tuple[Any, ...]) -> int:
         self.check_process()
         interrupted = self._interrupted_steps() if self._steps else []
-        if interrupted and (ending or any(interrupted)):
-            raise Error("a finaliser cannot do this in the middle of another call", Status.STATE)
+        if interrupted and (ending or any(interrupted) or (is_in_a_wait() and not self._is_shared)):
+            cause = "a finaliser or a signal handler cannot do this in the middle of another call"
+            raise Error(cause, Status.STATE)
         try:
             with self._locks.setdefault(self._key(), threading.RLock()):
                 status = None if self._is_closing else self._step_if_open(ending, call, arguments)
         finally:
             if self._put_off and (closing := self._put_off.pop(threading.get_ident(), None)):
                 self.close(*closing)
-        if status is None:
+        if status is None or (status == Status.INTERRUPTED and self._is_closing):
             raise Error(self._ended, Status.STATE)
         return status
 
     def _step_if_open(
+        self, ending: str | None, call: Callable[..., int], arguments: tuple[Any, ...]
+    ) -> int | None:
+        # A close waits for the transaction's call, which may be waiting for ever.
+        gives_way = not (ending or self._is_shared)
+        return interruptibly(
+            lambda: self._step(ending, call, arguments), lambda: gives_way and self._is_closing
+        )
+
+    def _step(
         self, ending: str | None, call: Callable[..., int], arguments: tuple[Any, ...]
     ) -> int | None:
         step = (threading.get_ident(), ending, object())

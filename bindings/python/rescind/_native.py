@@ -46,6 +46,8 @@ class Status(IntEnum):
     UNSUPPORTED = 25
     FORKED = 26
     INTERNAL = 27
+    DEADLOCK = 28
+    INTERRUPTED = 29
 
 
 class Error(Exception):
@@ -64,7 +66,10 @@ class Error(Exception):
 
 
 class Conflict(Error):
-    """Another transaction owns the key. In a store, `owner` is its xid."""
+    """Another transaction owns the key. In a store, `owner` is its xid.
+
+    Its status is DEADLOCK if the owner waits for this transaction, which should then roll back.
+    """
 
     __module__ = "rescind"
     owner: int | None = None
@@ -112,7 +117,7 @@ _BAD_ARGUMENTS = {
     Status.LIMIT,
     Status.GID_TOO_LONG,
 }
-_SUBCLASSES: dict[int, type[Error]] = {Status.CONFLICT: Conflict, Status.OUTSIDE_ROOT: OutsideRoot}
+_SUBCLASSES: dict[int, type[Error]] = {Status.CONFLICT: Conflict, Status.DEADLOCK: Conflict, Status.OUTSIDE_ROOT: OutsideRoot}
 
 
 def describe(status: int) -> str:

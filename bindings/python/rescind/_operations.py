@@ -20,8 +20,10 @@ Result = TypeVar("Result")
 _Kind = IntEnum(
     "_Kind",
     "CREATE REPLACE WRITE TRUNCATE CHMOD CHOWN RENAME UNLINK MKDIR RMDIR "
-    "SYMLINK LINK SETXATTR REMOVEXATTR",
+    "SYMLINK LINK SETXATTR REMOVEXATTR LOCK",
 )
+# What the built-in `open` would give a new file.
+DEFAULT_MODE = 2**32 - 1
 
 
 class RawOperation(ctypes.Structure):
@@ -62,6 +64,10 @@ class Operation:
     def release(self) -> None:
         """Lets the caller resize its buffer, even while a traceback refers to this."""
         self._data.__exit__()
+
+
+def locking(path: Path) -> Operation:
+    return Operation(_Kind.LOCK, path)
 
 
 def _id(value: int, name: str) -> int:

@@ -1,20 +1,24 @@
 """The store for asyncio: the same calls, awaited, with the blocking done on other threads.
 
-Cancelling a call does not cancel its work, so a transaction is never left half decided. A call that
-ends a transaction finishes before the cancellation is raised, so that `outcome` is then known.
+Cancelling a call ends any wait, but not its work, so a transaction is never left half decided. A
+call that ends a transaction finishes before the cancellation is raised, so `outcome` is then known.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from rescind import store, transaction
 from rescind._handle import Path
 from rescind._operations import Batch, Operation, Operations
+from rescind._waiting import until
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -23,24 +27,52 @@ __all__ = ["Store", "Transaction", "open"]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+# Twice the transactions that a store can have. A thread starts only when the others are busy.
+_MOST_THREADS = 8192
+
+
+async def _in_thread(
+    threads: Executor | None, work: Callable[[], _Result], cancelled: threading.Event
+) -> _Result:
+    def run() -> _Result:
+        with until(cancelled.is_set):
+            return work()
+
+    context = contextvars.copy_context()
+    return await asyncio.get_running_loop().run_in_executor(threads, context.run, run)
+
+
+async def _until_cancelled(start: Callable[[threading.Event], Awaitable[_Result]]) -> _Result:
+    """A cancellation ends any wait of the work, and leaves the rest of it to finish."""
+    cancelled = threading.Event()
+    try:
+        return await asyncio.shield(start(cancelled))
+    except asyncio.CancelledError:
+        cancelled.set()
+        raise
 
 
 class _Wrapper:
     blocking: Any
+    _threads: Executor | None
 
     async def _run(self, work: Callable[[], _Result]) -> _Result:
-        return await asyncio.shield(self._work(work))
+        return await _until_cancelled(functools.partial(self._work, work))
 
-    async def _work(self, work: Callable[[], _Result]) -> _Result:
-        return await asyncio.to_thread(work)
+    async def _work(self, work: Callable[[], _Result], cancelled: threading.Event) -> _Result:
+        return await _in_thread(self._threads, work, cancelled)
 
     async def _run_to_end(self, work: Callable[[], _Result]) -> _Result:
         """Holds back a cancellation until the work is over. A second one is not held back."""
-        task = asyncio.ensure_future(self._work(work))
+        cancelled = threading.Event()
+        task = asyncio.ensure_future(self._work(work, cancelled))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError as cancellation:
-            await asyncio.wait([task])
+            try:
+                await asyncio.wait([task])
+            finally:
+                cancelled.set()
             raise cancellation from None if task.cancelled() else task.exception()
 
 
@@ -62,8 +94,8 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
 
     blocking: transaction.Transaction
 
-    def __init__(self, blocking: transaction.Transaction) -> None:
-        self.blocking = blocking
+    def __init__(self, blocking: transaction.Transaction, threads: Executor | None = None) -> None:
+        self.blocking, self._threads = blocking, threads
         self.xid = blocking.xid
         self._turn = asyncio.Lock()
 
@@ -71,9 +103,9 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
     def outcome(self) -> transaction.Outcome | None:
         return self.blocking.outcome
 
-    async def _work(self, work: Callable[[], _Result]) -> _Result:
+    async def _work(self, work: Callable[[], _Result], cancelled: threading.Event) -> _Result:
         async with self._turn:
-            return await asyncio.to_thread(work)
+            return await super()._work(work, cancelled)
 
     async def __aenter__(self) -> Self:
         return self
@@ -92,6 +124,8 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
         yield batch
         await self._run(lambda: self.blocking._run(batch._take()))
 
+    read_bytes = _awaited(transaction.Transaction.read_bytes)
+    read_text = _awaited(transaction.Transaction.read_text)
     makedirs = _awaited(transaction.Transaction.makedirs)
     rmtree = _awaited(transaction.Transaction.rmtree)
     savepoint = _awaited(transaction.Transaction.savepoint)
@@ -108,6 +142,8 @@ class Store(_Wrapper):
 
     def __init__(self, blocking: store.Store) -> None:
         self.blocking = blocking
+        # The loop's own few threads could all be waiting for a commit that is queued behind them.
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "rescind")
 
     async def __aenter__(self) -> Self:
         return self
@@ -115,9 +151,9 @@ class Store(_Wrapper):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def begin(self) -> Transaction:
+    def begin(self, *, timeout: float = 0) -> Transaction:
         """Not awaited, so that it reads `async with store.begin() as txn`."""
-        return Transaction(self.blocking.begin())
+        return Transaction(self.blocking.begin(timeout=timeout), self._threads)
 
     close = _awaited(store.Store.close)
     settle = _awaited(store.Store.settle)
@@ -173,9 +209,7 @@ def open(
     """See `rescind.open`. Await it, or use it in an `async with`."""
 
     async def opening() -> Store:
-        arguments = root, durability, wait
-        return Store(
-            await asyncio.to_thread(store.open, *arguments, accept_unvouched=accept_unvouched)
-        )
+        work = functools.partial(store.open, root, durability, wait, accept_unvouched=accept_unvouched)
+        return Store(await _until_cancelled(functools.partial(_in_thread, None, work)))
 
     return _Opening(opening())

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal
 from rescind._handle import Handle, Path, c_string, check
 from rescind._native import Status, Uncopyable, function, gid_bytes, gid_text
 from rescind._root import STORE_DIRECTORY, Root
+from rescind._waiting import interruptibly
 from rescind.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class Store(Uncopyable):
             weakref.WeakValueDictionary()
         )
         weakref.finalize(self, self._handle.close, _close)
-        check(_open(c_string(root, "root"), options, self._handle.pointer))
+        check(interruptibly(lambda: _open(c_string(root, "root"), options, self._handle.pointer)))
         self._root = Root(self._handle, c_string(root))
 
     def __repr__(self) -> str:
@@ -138,8 +139,9 @@ class Store(Uncopyable):
                 if transaction := reference():
                     last_first.callback(transaction._abort)
 
-    def begin(self) -> Transaction:
-        transaction = Transaction(self._root, self)
+    def begin(self, *, timeout: float = 0) -> Transaction:
+        """Each of its calls waits up to `timeout` seconds for an owner, and then raises Conflict."""
+        transaction = Transaction(self._root, self, timeout)
         self._transactions[transaction.xid] = transaction
         return transaction
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import stat
 import weakref
@@ -12,10 +13,10 @@ from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any, Literal
 
-from rescind._file import Direct, RawFile, default_mode
+from rescind._file import Direct, RawFile
 from rescind._handle import Handle, Path, check
 from rescind._native import Error, Status, function, gid_bytes, u64
-from rescind._operations import Batch, Operation, Operations, RawOperation
+from rescind._operations import DEFAULT_MODE, Batch, Operation, Operations, RawOperation, locking
 from rescind._root import Root
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ = ["Batch", "Outcome", "Savepoint", "Transaction"]
 Outcome = Literal["committed", "rolled back", "prepared", "unknown"]
 
 _begin = function("store_begin", c_void_p, POINTER(c_void_p), POINTER(c_uint64))
+_set_timeout = function("transaction_set_timeout", c_void_p, c_uint64)
 _apply = function("transaction_apply", c_void_p, POINTER(RawOperation), c_size_t)
 _savepoint = function("transaction_savepoint", c_void_p, POINTER(c_uint64))
 _rollback_to = function("transaction_rollback_to", c_void_p, c_uint64)
@@ -42,6 +44,14 @@ class Savepoint:
     _position: int
 
 
+def _milliseconds(timeout: float) -> int:
+    if not isinstance(timeout, (int, float)):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise ValueError("timeout must be 0 or more seconds")
+    return math.ceil(min(timeout * 1000, 2**63))
+
+
 class Transaction(Operations[None]):
     """From `Store.begin`. A `with` block commits it, or rolls it back on an exception.
 
@@ -50,7 +60,8 @@ class Transaction(Operations[None]):
     the transaction committed, prepared, or was rolled back by a call of `rollback`.
     """
 
-    def __init__(self, root: Root, store: object) -> None:
+    def __init__(self, root: Root, store: object, timeout: float = 0) -> None:
+        self._timeout_ms = _milliseconds(timeout)
         self._root, self._store = root, store
         self._handle = Handle("the transaction has ended", is_shared=False)
         self._files: list[tuple[IO[Any], RawFile]] = []
@@ -59,6 +70,8 @@ class Transaction(Operations[None]):
         xid = c_uint64()
         check(root.handle.call(_begin, self._handle.pointer, xid))
         self.xid = xid.value
+        if self._timeout_ms:
+            check(self._handle.call(_set_timeout, self._timeout_ms))
 
     def __repr__(self) -> str:
         return f"<rescind.Transaction {self.xid}, {'open' if self._handle.is_open else 'ended'}>"
@@ -112,6 +125,15 @@ class Transaction(Operations[None]):
         yield batch
         self._run(batch._take())
 
+    def read_bytes(self, path: Path) -> bytes:
+        """Reads a file, which no other transaction can then change, or make, until this ends."""
+        self._do(locking(path))
+        with self._root.reading(path) as real, open(real, "rb") as file:
+            return file.read()
+
+    def read_text(self, path: Path, encoding: str = "utf-8") -> str:
+        return io.TextIOWrapper(io.BytesIO(self.read_bytes(path)), encoding).read()
+
     def makedirs(self, path: Path, mode: int = 0o755, exist_ok: bool = False) -> None:
         """Like `os.makedirs`: `mode` is for the last directory."""
         with self._all_or_nothing():
@@ -122,7 +144,7 @@ class Transaction(Operations[None]):
                     self.mkdir(path if is_last else missing[-1], mode if is_last else 0o777)
                 except FileNotFoundError:
                     parent = os.path.dirname(missing[-1].rstrip(b"/"))
-                    if not parent or os.path.lexists(self._root.settled(parent, follow=False)):
+                    if not parent or os.path.islink(self._root.settled(parent, follow=False)):
                         raise
                     missing.append(parent)
                     continue
@@ -169,9 +191,12 @@ class Transaction(Operations[None]):
         if "b" in mode and (encoding or newline):
             raise ValueError("a binary file takes no encoding or newline")
         with self._all_or_nothing():
+            # Whether the file exists may change during a wait.
+            if self._timeout_ms and how != "x":
+                self._do(locking(path))
             absolute = self._root.settled(path, follow=how != "x")
             if how == "x":
-                self.create(path, mode=default_mode())
+                self.create(path, mode=DEFAULT_MODE)
             elif not os.path.exists(absolute):
                 self.replace(path, b"")
             elif how == "w":

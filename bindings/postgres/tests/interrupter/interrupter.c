@@ -3,10 +3,15 @@
  * Preload it ahead of rescind_files. `SET interrupter.kill_at = 'after pre-commit'` kills the
  * backend once the extension has handled that event; `interrupter.pause_at` waits there until
  * the file `resume` appears in the data directory; from `interrupter.break_log_at` on, that
- * backend's syncs of the store's log fail. */
+ * backend's syncs of the store's log fail. `SET interrupter.forbid_openat2 = on` does to a backend
+ * what systemd's RestrictSUIDSGID does. */
 #include "postgres.h"
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "access/xact.h"
@@ -17,6 +22,7 @@
 PG_MODULE_MAGIC;
 
 static char *kill_at, *pause_at, *break_log_at;
+static bool forbids_openat2;
 
 /* A pipe cannot be synced. */
 static void break_log(void) {
@@ -30,6 +36,20 @@ static void break_log(void) {
         if (readlink(link, target, sizeof target - 1) > 0 && strstr(target, "/.rescind/log"))
             dup2(ends[1], fd);
     }
+}
+
+static void forbid_openat2(bool is_forbidden, void *unused) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_openat2, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {lengthof(rules), rules};
+
+    if (is_forbidden && (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+                         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0))
+        abort();
 }
 
 static void reach(const char *side, const char *event) {
@@ -73,6 +93,8 @@ void _PG_init(void) {
                                NULL, NULL, NULL);
     DefineCustomStringVariable("interrupter.break_log_at", "", NULL, &break_log_at, "", PGC_USERSET,
                                0, NULL, NULL, NULL);
+    DefineCustomBoolVariable("interrupter.forbid_openat2", "", NULL, &forbids_openat2, false,
+                             PGC_USERSET, 0, NULL, forbid_openat2, NULL);
     RegisterXactCallback(on_transaction, "after");
     ProcessUtility_hook = on_utility;
 }
