@@ -1,12 +1,10 @@
-/* The SQL functions that read files. Each settles its path, has the kernel follow it without
+/* The SQL functions that read files. Each settles its path, follows it without
  * leaving the root, and then works only through the descriptor that it got. */
 #include "extension.h"
 
 #include <fcntl.h>
 #include <linux/limits.h>
-#include <linux/openat2.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -21,12 +19,14 @@
 #define MOST_ATTEMPTS 8
 
 static void fail(const char *path) {
-    ereport(ERROR, errcode_for_file_access(), errmsg("rescind: cannot read \"%s\": %m", path));
+    ereport(ERROR, errcode_for_file_access(),
+            errmsg("rescind: cannot read \"%s\": %m", printable(path).text));
 }
 
 static void refuse_outside(const char *path) {
     ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-            errmsg("rescind: \"%s\" leads outside the root, or through an absolute link", path));
+            errmsg("rescind: \"%s\" leads outside the root, or through an absolute link",
+                   printable(path).text));
 }
 
 static char *name_of(int descriptor) {
@@ -43,27 +43,6 @@ static void settle(const char *path) {
     succeeded(rescind_store_settle(store, path), ERROR);
 }
 
-/* Gives an O_PATH descriptor that an error will close, or -1 and errno. */
-static int open_beneath_root(const char *path, int flags) {
-    struct open_how how = {.flags = O_PATH | O_CLOEXEC | flags,
-                           .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
-    int root = OpenTransientFile(real_root, O_PATH | O_DIRECTORY), found, kept = -1;
-    char name[32];
-
-    if (root < 0) fail(".");
-    while ((found = syscall(SYS_openat2, root, path, &how, sizeof how)) < 0 && errno == EAGAIN)
-        CHECK_FOR_INTERRUPTS();
-    if (found >= 0) {
-        snprintf(name, sizeof name, "/proc/self/fd/%d", found);
-        kept = OpenTransientFile(name, O_PATH);
-    }
-    int cause = errno;
-    if (found >= 0) close(found);
-    CloseTransientFile(root);
-    errno = cause;
-    return kept;
-}
-
 static bool is_in_store(int descriptor) {
     char place[PATH_MAX + 1] = "";
 
@@ -77,7 +56,7 @@ static int find(const char *path, int flags) {
 
     settle(path);
     /* A file that another transaction has just removed or replaced is in the store too. */
-    while ((found = open_beneath_root(path, flags)) >= 0 && is_in_store(found)) {
+    while ((found = open_beneath_root(path, !(flags & O_NOFOLLOW))) >= 0 && is_in_store(found)) {
         CloseTransientFile(found);
         if (++attempts == MOST_ATTEMPTS) refuse_outside(path);
     }
@@ -101,7 +80,8 @@ static Datum checked_text(const char *bytes) {
 static bytea *read_range(int file, const char *path, int64 offset, int64 size) {
     if (size > (int64)(MaxAllocSize - VARHDRSZ))
         ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-                errmsg("rescind: \"%s\" is too large for one value; read it in parts", path));
+                errmsg("rescind: \"%s\" is too large for one value; read it in parts",
+                       printable(path).text));
     bytea *data = palloc(VARHDRSZ + size);
     int64 done = 0;
 
@@ -128,7 +108,7 @@ SQL_FUNCTION(read) {
     /* Opening a pipe would block. */
     if (!S_ISREG(status.st_mode))
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-                errmsg("rescind: \"%s\" is not a regular file", path));
+                errmsg("rescind: \"%s\" is not a regular file", printable(path).text));
     int file = OpenTransientFile(name_of(found), O_RDONLY);
     if (file < 0) fail(path);
     bytea *data = read_range(file, path, offset, Min(size, Max(status.st_size - offset, 0)));
@@ -180,7 +160,8 @@ SQL_FUNCTION(listdir) {
     if (!directory || fstat(found, &listed) < 0 || stat(real_root, &root) < 0) fail(path);
     bool is_root = listed.st_dev == root.st_dev && listed.st_ino == root.st_ino;
     InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
-    for (struct dirent *entry; (entry = ReadDir(directory, path));) {
+    Printable shown = printable(path);
+    for (struct dirent *entry; (entry = ReadDir(directory, shown.text));) {
         const char *name = entry->d_name;
 
         CHECK_FOR_INTERRUPTS();

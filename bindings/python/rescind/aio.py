@@ -1,19 +1,24 @@
 """The store for asyncio: the same calls, awaited, with the blocking done on other threads.
 
-Cancelling a call does not cancel its work, so a transaction is never left half decided.
+Cancelling a call ends any wait, but not its work, so a transaction is never left half decided. A
+call that ends a transaction finishes before the cancellation is raised, so `outcome` is then known.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from rescind import store, transaction
 from rescind._handle import Path
 from rescind._operations import Batch, Operation, Operations
+from rescind._waiting import until
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -22,23 +27,64 @@ __all__ = ["Store", "Transaction", "open"]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+# Twice the transactions that a store can have. A thread starts only when the others are busy.
+_MOST_THREADS = 8192
+
+
+async def _in_thread(
+    threads: Executor | None, work: Callable[[], _Result], cancelled: threading.Event
+) -> _Result:
+    def run() -> _Result:
+        with until(cancelled.is_set):
+            return work()
+
+    context = contextvars.copy_context()
+    return await asyncio.get_running_loop().run_in_executor(threads, context.run, run)
+
+
+async def _until_cancelled(start: Callable[[threading.Event], Awaitable[_Result]]) -> _Result:
+    """A cancellation ends any wait of the work, and leaves the rest of it to finish."""
+    cancelled = threading.Event()
+    try:
+        return await asyncio.shield(start(cancelled))
+    except asyncio.CancelledError:
+        cancelled.set()
+        raise
 
 
 class _Wrapper:
     blocking: Any
+    _threads: Executor | None
 
     async def _run(self, work: Callable[[], _Result]) -> _Result:
-        return await asyncio.shield(asyncio.to_thread(work))
+        return await _until_cancelled(functools.partial(self._work, work))
+
+    async def _work(self, work: Callable[[], _Result], cancelled: threading.Event) -> _Result:
+        return await _in_thread(self._threads, work, cancelled)
+
+    async def _run_to_end(self, work: Callable[[], _Result]) -> _Result:
+        """Holds back a cancellation until the work is over. A second one is not held back."""
+        cancelled = threading.Event()
+        task = asyncio.ensure_future(self._work(work, cancelled))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError as cancellation:
+            try:
+                await asyncio.wait([task])
+            finally:
+                cancelled.set()
+            raise cancellation from None if task.cancelled() else task.exception()
 
 
 def _awaited(
-    method: Callable[Concatenate[Any, _Arguments], _Result],
+    method: Callable[Concatenate[Any, _Arguments], _Result], *, to_end: bool = False
 ) -> Callable[Concatenate[_Wrapper, _Arguments], Coroutine[Any, Any, _Result]]:
     @functools.wraps(method)
     async def call(
         self: _Wrapper, /, *arguments: _Arguments.args, **named: _Arguments.kwargs
     ) -> _Result:
-        return await self._run(lambda: method(self.blocking, *arguments, **named))
+        run = self._run_to_end if to_end else self._run
+        return await run(lambda: method(self.blocking, *arguments, **named))
 
     return call
 
@@ -48,23 +94,24 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
 
     blocking: transaction.Transaction
 
-    def __init__(self, blocking: transaction.Transaction) -> None:
-        self.blocking = blocking
+    def __init__(self, blocking: transaction.Transaction, threads: Executor | None = None) -> None:
+        self.blocking, self._threads = blocking, threads
         self.xid = blocking.xid
         self._turn = asyncio.Lock()
 
-    async def _run(self, work: Callable[[], _Result]) -> _Result:
-        async def in_turn() -> _Result:
-            async with self._turn:
-                return await asyncio.to_thread(work)
+    @property
+    def outcome(self) -> transaction.Outcome | None:
+        return self.blocking.outcome
 
-        return await asyncio.shield(in_turn())
+    async def _work(self, work: Callable[[], _Result], cancelled: threading.Event) -> _Result:
+        async with self._turn:
+            return await super()._work(work, cancelled)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._run(lambda: self.blocking.__exit__(kind))
+        await self._run_to_end(lambda: self.blocking.__exit__(kind))
 
     def _do(self, operation: Operation) -> Coroutine[Any, Any, None]:
         operation.copy_data()
@@ -77,13 +124,15 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
         yield batch
         await self._run(lambda: self.blocking._run(batch._take()))
 
+    read_bytes = _awaited(transaction.Transaction.read_bytes)
+    read_text = _awaited(transaction.Transaction.read_text)
     makedirs = _awaited(transaction.Transaction.makedirs)
     rmtree = _awaited(transaction.Transaction.rmtree)
     savepoint = _awaited(transaction.Transaction.savepoint)
     rollback_to = _awaited(transaction.Transaction.rollback_to)
-    commit = _awaited(transaction.Transaction.commit)
-    rollback = _awaited(transaction.Transaction.rollback)
-    prepare = _awaited(transaction.Transaction.prepare)
+    commit = _awaited(transaction.Transaction.commit, to_end=True)
+    rollback = _awaited(transaction.Transaction.rollback, to_end=True)
+    prepare = _awaited(transaction.Transaction.prepare, to_end=True)
 
 
 class Store(_Wrapper):
@@ -93,6 +142,8 @@ class Store(_Wrapper):
 
     def __init__(self, blocking: store.Store) -> None:
         self.blocking = blocking
+        # The loop's own few threads could all be waiting for a commit that is queued behind them.
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "rescind")
 
     async def __aenter__(self) -> Self:
         return self
@@ -100,9 +151,9 @@ class Store(_Wrapper):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def begin(self) -> Transaction:
+    def begin(self, *, timeout: float = 0) -> Transaction:
         """Not awaited, so that it reads `async with store.begin() as txn`."""
-        return Transaction(self.blocking.begin())
+        return Transaction(self.blocking.begin(timeout=timeout), self._threads)
 
     close = _awaited(store.Store.close)
     settle = _awaited(store.Store.settle)
@@ -158,9 +209,7 @@ def open(
     """See `rescind.open`. Await it, or use it in an `async with`."""
 
     async def opening() -> Store:
-        arguments = root, durability, wait
-        return Store(
-            await asyncio.to_thread(store.open, *arguments, accept_unvouched=accept_unvouched)
-        )
+        work = functools.partial(store.open, root, durability, wait, accept_unvouched=accept_unvouched)
+        return Store(await _until_cancelled(functools.partial(_in_thread, None, work)))
 
     return _Opening(opening())

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import stat
 import weakref
 from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Literal
 
-from rescind._file import Direct, RawFile, default_mode
+from rescind._file import Direct, RawFile
 from rescind._handle import Handle, Path, check
 from rescind._native import Error, Status, function, gid_bytes, u64
-from rescind._operations import Batch, Operation, Operations, RawOperation
+from rescind._operations import DEFAULT_MODE, Batch, Operation, Operations, RawOperation, locking
 from rescind._root import Root
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["Batch", "Savepoint", "Transaction"]
+__all__ = ["Batch", "Outcome", "Savepoint", "Transaction"]
+
+Outcome = Literal["committed", "rolled back", "prepared", "unknown"]
 
 _begin = function("store_begin", c_void_p, POINTER(c_void_p), POINTER(c_uint64))
+_set_timeout = function("transaction_set_timeout", c_void_p, c_uint64)
 _apply = function("transaction_apply", c_void_p, POINTER(RawOperation), c_size_t)
 _savepoint = function("transaction_savepoint", c_void_p, POINTER(c_uint64))
 _rollback_to = function("transaction_rollback_to", c_void_p, c_uint64)
@@ -40,22 +44,34 @@ class Savepoint:
     _position: int
 
 
+def _milliseconds(timeout: float) -> int:
+    if not isinstance(timeout, (int, float)):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise ValueError("timeout must be 0 or more seconds")
+    return math.ceil(min(timeout * 1000, 2**63))
+
+
 class Transaction(Operations[None]):
     """From `Store.begin`. A `with` block commits it, or rolls it back on an exception.
 
     One that is collected, or still open when the store closes or the program ends, is rolled back.
-    A failed operation changes nothing, and the transaction goes on.
+    A failed operation changes nothing, and the transaction goes on. A block ends quietly only if
+    the transaction committed, prepared, or was rolled back by a call of `rollback`.
     """
 
-    def __init__(self, root: Root, store: object) -> None:
+    def __init__(self, root: Root, store: object, timeout: float = 0) -> None:
+        self._timeout_ms = _milliseconds(timeout)
         self._root, self._store = root, store
         self._handle = Handle("the transaction has ended", is_shared=False)
         self._files: list[tuple[IO[Any], RawFile]] = []
-        self._is_decided = False
+        self._is_given_up = False
         weakref.finalize(self, self._handle.close, _rollback, True)
         xid = c_uint64()
         check(root.handle.call(_begin, self._handle.pointer, xid))
         self.xid = xid.value
+        if self._timeout_ms:
+            check(self._handle.call(_set_timeout, self._timeout_ms))
 
     def __repr__(self) -> str:
         return f"<rescind.Transaction {self.xid}, {'open' if self._handle.is_open else 'ended'}>"
@@ -64,10 +80,29 @@ class Transaction(Operations[None]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None and self._handle.is_open:
-            self.commit()
-        elif self._handle.is_open and not self._handle.is_forked:
-            self.rollback()
+        try:
+            if kind is None and self.outcome is None and not self._is_given_up:
+                self.commit()
+        finally:
+            self._abort()
+        if kind is None:
+            self._check_known()
+            if self.outcome == "rolled back" and not self._is_given_up:
+                cause = "its store was closed, or its commit failed"
+                raise Error(f"the transaction was rolled back: {cause}", Status.STATE)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the transaction ended; None while it is open. "unknown" follows a failed sync."""
+        endings = self._handle.endings.copy()
+        commit, prepare = endings.get("commit"), endings.get("prepare")
+        if Status.OUTCOME_UNKNOWN in (commit, prepare):
+            return "unknown"
+        if commit == Status.OK:
+            return "committed"
+        if prepare == Status.OK:
+            return "prepared"
+        return "rolled back" if commit is not None or "close" in endings else None
 
     def _do(self, operation: Operation) -> None:
         self._run([operation])
@@ -90,6 +125,15 @@ class Transaction(Operations[None]):
         yield batch
         self._run(batch._take())
 
+    def read_bytes(self, path: Path) -> bytes:
+        """Reads a file, which no other transaction can then change, or make, until this ends."""
+        self._do(locking(path))
+        with self._root.reading(path) as real, open(real, "rb") as file:
+            return file.read()
+
+    def read_text(self, path: Path, encoding: str = "utf-8") -> str:
+        return io.TextIOWrapper(io.BytesIO(self.read_bytes(path)), encoding).read()
+
     def makedirs(self, path: Path, mode: int = 0o755, exist_ok: bool = False) -> None:
         """Like `os.makedirs`: `mode` is for the last directory."""
         with self._all_or_nothing():
@@ -100,7 +144,7 @@ class Transaction(Operations[None]):
                     self.mkdir(path if is_last else missing[-1], mode if is_last else 0o777)
                 except FileNotFoundError:
                     parent = os.path.dirname(missing[-1].rstrip(b"/"))
-                    if not parent or os.path.lexists(self._root.settled(parent, follow=False)):
+                    if not parent or os.path.islink(self._root.settled(parent, follow=False)):
                         raise
                     missing.append(parent)
                     continue
@@ -147,9 +191,12 @@ class Transaction(Operations[None]):
         if "b" in mode and (encoding or newline):
             raise ValueError("a binary file takes no encoding or newline")
         with self._all_or_nothing():
+            # Whether the file exists may change during a wait.
+            if self._timeout_ms and how != "x":
+                self._do(locking(path))
             absolute = self._root.settled(path, follow=how != "x")
             if how == "x":
-                self.create(path, mode=default_mode())
+                self.create(path, mode=DEFAULT_MODE)
             elif not os.path.exists(absolute):
                 self.replace(path, b"")
             elif how == "w":
@@ -182,8 +229,9 @@ class Transaction(Operations[None]):
 
     def _drop_files(self) -> None:
         """Closes the files, without writing what they have buffered."""
-        while self._files:
-            self._files.pop()[1].close()
+        files, self._files = self._files, []
+        for _, raw in files:
+            raw.close()
 
     def savepoint(self) -> Savepoint:
         self._flush()
@@ -209,31 +257,50 @@ class Transaction(Operations[None]):
         """After any error but that of an unknown outcome, the transaction is rolled back."""
         try:
             self._flush()
+            check(self._handle.end("commit", _commit))
         except (OSError, Error):
-            self.rollback()
+            self._abort()
             raise
-        status = self._handle.end(_commit)
-        self._is_decided = status in (Status.OK, Status.OUTCOME_UNKNOWN)
         self._drop_files()
-        check(status)
 
     def rollback(self, wait: bool = True) -> None:
         """Aborts. Without `wait` it returns in constant time, and paths are right once settled.
 
         Rolling back a second time does nothing.
         """
-        self._drop_files()
-        if self._is_decided or self._handle.is_open:
-            check(self._handle.end(_rollback, bool(wait)))
+        if self._handle.is_open:
+            self._handle.check_process()
+        self._is_given_up = True
+        self._abort(bool(wait))
+        self._check_known()
+        if self.outcome in ("committed", "prepared"):
+            raise Error(f"the transaction has ended: it is {self.outcome}", Status.STATE)
 
     def prepare(self, gid: str) -> None:
-        """Ends this object's part, and leaves the decision to whoever names `gid`."""
+        """Ends this object's part, and leaves the decision to whoever names `gid`.
+
+        After any error but that of an unknown outcome, the transaction goes on.
+        """
         self._flush()
         name = gid_bytes(gid)
-        check(self._handle.end(_prepare, name, len(name), only_if_ok=True))
-        self._is_decided = True
-        self._drop_files()
+        try:
+            check(self._handle.end("prepare", _prepare, name, len(name), only_if_ok=True))
+        finally:
+            if self.outcome:
+                self._abort()
 
-    def _abort(self) -> None:
-        self._drop_files()
-        check(self._handle.close(_rollback, True))
+    def _check_known(self) -> None:
+        if self.outcome == "unknown":
+            message = "a sync failed, so the transaction's outcome is unknown; reopen the store"
+            raise Error(message, Status.OUTCOME_UNKNOWN)
+
+    def _abort(self, wait: bool = True) -> None:
+        """Frees the handle, and so rolls back, unless the transaction has already ended."""
+        try:
+            status = self._handle.close(_rollback, wait)
+            # A prepare that may have succeeded leaves a handle with nothing to roll back.
+            if self.outcome != "unknown":
+                check(status)
+        finally:
+            # Last, or another thread could commit without what the files had buffered.
+            self._drop_files()
