@@ -125,10 +125,10 @@ static void the_library_is_a_guest(void) {
     for (uint32_t flags = 0; flags <= RESCIND_OPEN_NO_WORKER; flags++) {
         rescind_store *store = open_store(RESCIND_DURABILITY_POWER, flags);
         CHECK_STORE(rescind_store_descriptor(store, &signal_fd));
-        CHECK(each_number("/proc/self/fd", closes_on_exec) == before + 8);
+        CHECK(each_number("/proc/self/fd", closes_on_exec) == before + 9);
         rescind_transaction *transaction = begin(store);
         CHECK_STORE(rescind_transaction_apply(transaction, &CREATE_X, 1));
-        CHECK(each_number("/proc/self/fd", closes_on_exec) <= before + 8 + 14);
+        CHECK(each_number("/proc/self/fd", closes_on_exec) <= before + 9 + 14);
         CHECK_STORE(rescind_transaction_rollback(transaction, false));
         CHECK(each_number("/proc/self/task", blocks_signals) == (flags ? 1 : 2));
         CHECK_STORE(rescind_store_drain(store));

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rescind::store::{Access, Durability, Geometry, Options, Scope, Store};
 use rescind::undo::NewRecord;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 const SEGMENT_BYTES: usize = 4096;
 
@@ -76,6 +76,7 @@ fn work(store: &Store) -> rescind::store::Result<rescind::store::Transaction> {
     let mut prepared = store.begin()?;
     prepared.replace("b", b"third")?;
     prepared.replace("b", b"fourth")?;
+    prepared.lock("missing")?;
     prepared.prepare(b"gid")?;
     let mut open = store.begin()?;
     open.symlink("b", "c")?;
@@ -110,8 +111,8 @@ pub fn damage_and_use(part: Part, input: &[u8]) {
     let store = rescind::open(&root, options()).unwrap();
     let open = work(&store).unwrap();
     // The files as a kill would leave them.
-    let names = ["log", "index", "checkpoint.0", "checkpoint.1", "hint"];
-    let [mut log, mut index, mut checkpoint, _, mut hint] =
+    let names = ["log", "index", "checkpoint.0", "checkpoint.1", "hint", "stamps"];
+    let [mut log, mut index, mut checkpoint, _, mut hint, mut stamps] =
         names.map(|name| fs::read(file(name)).unwrap());
     drop((open, store));
     let (salt, mend) = (number::<8>(&checkpoint, 24), how & 1 == 0);
@@ -131,6 +132,11 @@ pub fn damage_and_use(part: Part, input: &[u8]) {
                 bytes[..8].copy_from_slice(&sum.to_le_bytes());
             }
         }
+        Part::Index if how & 8 != 0 => {
+            edit(&mut stamps, edits);
+            let sum = xxh3_64_with_seed(&stamps[8..32], salt).to_le_bytes();
+            stamps[..8].iter_mut().zip(sum).filter(|_| mend).for_each(|(byte, new)| *byte = new);
+        }
         Part::Index => {
             edit(&mut index, edits);
             index.chunks_mut(256).skip(1).filter(|_| mend).for_each(mend_bucket);
@@ -142,7 +148,9 @@ pub fn damage_and_use(part: Part, input: &[u8]) {
     if how & 4 != 0 && !matches!(part, Part::Index) {
         index.clear();
     }
-    for (name, bytes) in names.into_iter().zip([&log, &index, &checkpoint, &checkpoint, &hint]) {
+    for (name, bytes) in
+        names.into_iter().zip([&log, &index, &checkpoint, &checkpoint, &hint, &stamps])
+    {
         fs::write(file(name), bytes).unwrap();
     }
     fs::remove_file(file("shared")).unwrap();

@@ -240,6 +240,17 @@ impl<W: Witness> KeyIndex<'_, W> {
         Ok(())
     }
 
+    /// One of the entries along a key's path, by any number, with what it holds now.
+    #[cfg(feature = "std")]
+    pub fn any_spot(&self, key: u64, choice: usize) -> Option<(Spot, Option<(u64, Hit)>)> {
+        let level = (choice / ENTRIES_PER_BUCKET).checked_rem(self.levels as usize)?;
+        let (at, entry) =
+            (self.shape.path(key, self.levels).nth(level)?, choice % ENTRIES_PER_BUCKET);
+        let held =
+            self.live(&self.buckets[at], entry).map(|hit| (self.buckets[at].keys[entry], hit));
+        Some((Spot { bucket: at, entry, level: level as u32 }, held))
+    }
+
     /// Records that the key's records above `older` are settled. With 0, all are.
     pub fn lower(&mut self, key: u64, chain: usize, older: u64) -> Result<(), Error> {
         let Chain { depth, flags, .. } = self.chains[chain];

@@ -1,5 +1,5 @@
 //! The store and file operations on a simulated disk: crashed at every call, failed at every call,
-//! and damaged at every byte.
+//! damaged at every byte and block, filled up, and shared by processes that wait for each other.
 //!
 //! `RESCIND_SEED=N cargo test --test sim random_runs` replays a run that the soak reports.
 
@@ -198,6 +198,9 @@ fn soak() {
     let (mut seed, mut crashes, mut failures) = (first, 0, 0);
     while start.elapsed() < limit {
         let world = Script::random(seed).run();
+        if seed.is_multiple_of(4) {
+            writers::run(seed);
+        }
         (seed, crashes, failures) =
             (seed + 1, crashes + world.judge.crashes, failures + world.sim.state().failures);
     }

@@ -24,6 +24,14 @@ class _Waiter:
 
     def __init__(self) -> None:
         self.reasons: list[Callable[[], bool]] = []
+        self.installed: object = None
+        self.start()
+
+    def install(self, interrupt: object) -> None:
+        self.installed = interrupt
+        _set_interrupt(interrupt, None)
+
+    def start(self) -> None:
         self.raised: BaseException | None = None
         # Signal handlers run as soon as any Python code does. A function would meet their
         # exception before it reached its `try`; a generator is resumed inside one.
@@ -71,14 +79,15 @@ def until(reason: Callable[[], bool]) -> Iterator[None]:
 def interruptibly(call: Callable[[], _Result], reason: Callable[[], bool] = bool) -> _Result:
     """Makes a call of the library, and raises whatever a signal handler raised while it waited."""
     waiter, is_nested = _thread.waiter, is_in_a_wait()
-    depth = len(waiter.reasons)
+    depth, outer = len(waiter.reasons), waiter.installed
     try:
         waiter.reasons.append(reason)
-        _set_interrupt(None if is_nested else waiter.interrupt, None)
+        waiter.install(None if is_nested else waiter.interrupt)
         return call()
     finally:
-        _set_interrupt(waiter.interrupt if depth else None, None)
+        waiter.install(outer)
         del waiter.reasons[depth:]
-        if not is_nested and waiter.raised is not None:
-            error, waiter.raised = waiter.raised, None
+        if outer is None and not is_nested and (error := waiter.raised) is not None:
+            # Its traceback holds the generator, and whoever clears that would close it.
+            waiter.start()
             raise error

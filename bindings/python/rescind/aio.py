@@ -45,10 +45,13 @@ async def _in_thread(
 async def _until_cancelled(start: Callable[[threading.Event], Awaitable[_Result]]) -> _Result:
     """A cancellation ends any wait of the work, and leaves the rest of it to finish."""
     cancelled = threading.Event()
+    task = asyncio.ensure_future(start(cancelled))
     try:
-        return await asyncio.shield(start(cancelled))
+        return await asyncio.shield(task)
     except asyncio.CancelledError:
         cancelled.set()
+        # No one is left to hear how it ends.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
         raise
 
 

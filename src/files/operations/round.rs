@@ -319,6 +319,8 @@ impl Work<'_> {
         unsynced.has_names |= root.is_power && inverse.needs_order();
         match &step.stat {
             Some(stat) => unsynced.add(root, parent.fd, name, stat),
+            // A new file's move is durable with the directory that it went to, and leaves nothing.
+            None if matches!(inverse, Inverse::Move(..)) && parent.is_own() => Ok(()),
             None => unsynced.add_directory(root, &parent),
         }
     }

@@ -4,13 +4,15 @@
 
 use std::vec::Vec;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::chain::{ChainId, Family, KIND_MARK, Mark};
 use super::index::Keys;
 use super::table::{Stage, Table};
 use crate::os::error::Result;
 use crate::store::log::{Log, Segments, stride_of};
 use crate::undo::Record;
-use crate::undo::key_index::Chain;
+use crate::undo::key_index::{Chain, Hit};
 
 /// Visits the records of the segments that transactions hold, oldest first. With `is_lenient`, a
 /// damaged record ends its segment.
@@ -114,15 +116,36 @@ fn enter(
     record: &Record<'_>,
 ) -> Result<()> {
     for &key in record.keys() {
-        while keys.open(table.chains(), 0).newest(key, id.number())? == 0 {
-            let mut index = keys.open(table.chains(), 0);
-            match index.free_spot(key, id.number(), 1) {
-                Some(spot) => index.put(spot, key, id.number(), record.position())?,
-                None => keys.add_level()?,
-            }
+        if keys.open(table.chains(), 0).newest(key, id.number())? == 0 {
+            place(table, keys, key, Hit { chain: id.number(), position: record.position() })?;
         }
     }
     Ok(())
+}
+
+/// In another order, the same keys can need another level. If the disk has no room for one, they
+/// push each other out until all have found a place, as they did before.
+fn place(table: &mut Table<'_>, keys: &mut Keys<'_>, mut key: u64, mut hit: Hit) -> Result<()> {
+    const MOST_PUSHES: u64 = 10_000;
+    let (mut pushes, mut no_room) = (0, None);
+    loop {
+        let mut index = keys.open(table.chains(), 0);
+        if let Some(spot) = index.free_spot(key, hit.chain, 1) {
+            return Ok(index.put(spot, key, hit.chain, hit.position)?);
+        }
+        let Some(error) = &no_room else {
+            no_room = keys.add_level().err();
+            continue;
+        };
+        let choice = xxh3_64_with_seed(&key.to_le_bytes(), pushes) as usize;
+        let (spot, pushed) = index
+            .any_spot(key, choice)
+            .filter(|_| pushes < MOST_PUSHES)
+            .ok_or_else(|| error.clone())?;
+        index.put(spot, key, hit.chain, hit.position)?;
+        let Some(pushed) = pushed else { return Ok(()) };
+        ((key, hit), pushes) = (pushed, pushes + 1);
+    }
 }
 
 /// Cuts each chain that cannot be walked back to as much of its start as is whole.
