@@ -1,8 +1,13 @@
-# make postgres         PostgreSQL 15 linked with rescind, in $(PG_CACHE)/install/linked
+# make postgres         PostgreSQL linked with rescind, in $(PG_CACHE)/install/linked
 # make test-postgres    all of the test-postgres-* targets below
 # make bench-postgres   beside the same source without rescind; PG_BENCH=--help lists the options
+# make plot-postgres    draws the time of one TRUNCATE against shared_buffers; needs matplotlib
 #
-# PG_SOURCE=DIR names an unconfigured source tree; the default is Debian's source package.
+# PG_MAJOR=15 or 18 picks Debian's source package, in the version that apt would install. Where
+# that cannot be fetched, PG_ALLOW_OLDER=1 accepts an older one.
+# PG_SOURCE=DIR names a source tree instead.
+# PG_CONFIGURE adds options for configure, such as --with-ldap; --without-NAME takes out one of
+# PG_FEATURES.
 # PG_CONFIG_15 and PG_CONFIG_18 name the stock servers for the extension's tests; the defaults are
 # Debian's 15, and conda-forge's 18, which micromamba installs.
 
@@ -10,7 +15,7 @@ PG_CACHE ?= build/postgres
 PG_DIR := $(abspath $(PG_CACHE))
 PG_SERVER := bindings/postgres/server
 PG_BUILD := PYTHON=$(PYTHON) $(PG_SERVER)/build.sh
-PG_GLUE := $(addprefix $(PG_SERVER)/,glue.h buffer_glue.c twophase_glue.c insertions.txt insert.py) \
+PG_GLUE := $(wildcard $(addprefix $(PG_SERVER)/,*.[ch] insertions/*.txt insert.py)) \
            include/rescind.h build/lib/librescind_core.a
 PG_PYTHON := cd bindings/postgres && PG_CACHE="$(PG_DIR)" $(PYTHON)
 PG_SUITES := $(addprefix test-postgres-,regression isolation recovery)
@@ -21,39 +26,84 @@ PG_EXTENSION := $(wildcard bindings/postgres/extension/* bindings/postgres/tests
                 bindings/postgres/stage_extension.sh include/rescind.h build/lib/librescind.a
 PG_EXTENSION_TESTS := $(addprefix test-postgres-extension-,15 18 linked)
 
-.PHONY: postgres postgres-packages postgres-source-changed test-postgres test-postgres-server \
-        test-postgres-checked $(PG_SUITES) test-postgres-extension $(PG_EXTENSION_TESTS) \
-        postgres-15-packages bench-postgres
+PG_MAJORS := $(sort $(basename $(notdir $(wildcard $(PG_SERVER)/insertions/[0-9]*.txt))))
+PG_SOURCE_MAJOR := $(if $(PG_SOURCE),$(shell \
+    sed -n "s/^PACKAGE_VERSION='\([0-9]*\).*/\1/p" "$(PG_SOURCE)/configure" 2>/dev/null))
+PG_MAJOR ?= $(or $(PG_SOURCE_MAJOR),15)
 
-postgres-packages:
-	@bindings/postgres/need_packages.sh bison flex bzip2 perl libipc-run-perl
+# Each is configure's --with-NAME[=VALUE], and the Debian package that it needs.
+PG_FEATURES := ssl=openssl:libssl-dev icu:libicu-dev readline:libreadline-dev zlib:zlib1g-dev \
+               lz4:liblz4-dev zstd:libzstd-dev libxml:libxml2-dev libxslt:libxslt1-dev \
+               uuid=e2fs:uuid-dev $(if $(filter 18,$(PG_MAJOR)),liburing:liburing-dev)
+PG_WITHOUT := $(patsubst --without-%,%,$(filter --without-%,$(PG_CONFIGURE:-openssl=-ssl)))
+PG_WITH := $(filter-out $(addsuffix :%,$(PG_WITHOUT)) $(addsuffix =%,$(PG_WITHOUT)),$(PG_FEATURES))
+# configure refuses --without for an option that takes a value.
+PG_OPTIONS := $(strip $(foreach each,$(PG_WITH),--with-$(firstword $(subst :, ,$(each)))) \
+                      $(filter-out --without-ssl --without-uuid,$(PG_CONFIGURE)))
+PG_PACKAGES := bison flex bzip2 perl pkg-config \
+               $(foreach each,$(PG_WITH),$(lastword $(subst :, ,$(each))))
 
-# The stamp holds the source's origin, so that naming another source starts the cache afresh.
-PG_ORIGIN := $(if $(PG_SOURCE),$(abspath $(PG_SOURCE)),debian)
-ifneq ($(PG_ORIGIN),$(shell cat "$(PG_DIR)/source.stamp" 2>/dev/null))
-$(PG_DIR)/source.stamp: postgres-source-changed
+.PHONY: postgres postgres-packages postgres-source-fits postgres-changed test-postgres \
+        test-postgres-server test-postgres-checked $(PG_SUITES) test-postgres-extension \
+        $(PG_EXTENSION_TESTS) postgres-15-packages postgres-recovery-packages bench-postgres \
+        plot-postgres
+
+postgres-source-fits:
+ifdef PG_SOURCE
+	@$(PYTHON) $(PG_SERVER)/insert.py "$(PG_SOURCE)"
+	@[ "$(PG_MAJOR)" = "$(PG_SOURCE_MAJOR)" ] || { echo "PG_MAJOR is $(PG_MAJOR), but" \
+	    "$(PG_SOURCE) is PostgreSQL $(PG_SOURCE_MAJOR)" >&2; exit 1; }
+else ifneq ($(words $(PG_MAJOR) $(filter $(PG_MAJORS),$(PG_MAJOR))),2)
+	@echo "PG_MAJOR is '$(PG_MAJOR)', and must be one of: $(PG_MAJORS)" >&2; exit 1
+endif
+
+postgres-packages: postgres-source-fits
+	@bindings/postgres/need_packages.sh $(PG_PACKAGES)
+
+postgres-recovery-packages:
+	@bindings/postgres/need_packages.sh libipc-run-perl
+
+# The stamps hold the source's origin and the options, so that a change of either, or a new minor
+# release, starts the cache afresh. Asking apt is slow, so other goals do not.
+ifdef PG_SOURCE
+PG_ORIGIN := $(abspath $(PG_SOURCE)) $(shell grep -s ^PACKAGE_VERSION= "$(PG_SOURCE)/configure" | tr -d "'")
+else ifneq ($(findstring postgres,$(MAKECMDGOALS))$(filter $(PG_DIR)/%,$(MAKECMDGOALS)),)
+PG_WANTED := $(shell LC_ALL=C apt-cache policy '^postgresql-$(PG_MAJOR)$$' 2>/dev/null | \
+                     sed -n 's/^ *Candidate: \([0-9]\)/\1/p')
+PG_ORIGIN := $(strip postgresql-$(PG_MAJOR) $(PG_WANTED))
+endif
+PG_OLDER_ALLOWED := $(filter-out 0 no,$(PG_ALLOW_OLDER))
+PG_OLDER_REFUSED := $(if $(PG_OLDER_ALLOWED),,$(wildcard $(PG_DIR)/debian/older))
+
+ifneq ($(PG_ORIGIN)$(PG_OLDER_REFUSED),$(shell cat "$(PG_DIR)/source.stamp" 2>/dev/null))
+$(PG_DIR)/source.stamp: postgres-changed
+endif
+ifneq ($(PG_OPTIONS),$(shell cat "$(PG_DIR)/options.stamp" 2>/dev/null))
+$(PG_DIR)/options.stamp: postgres-changed
 endif
 
 $(PG_DIR)/source.stamp: | postgres-packages
 	@mkdir -p $(PG_DIR)
 ifdef PG_SOURCE
-	@grep -qs "^PACKAGE_VERSION='15[.]" "$(PG_SOURCE)/configure" || \
-	    { echo '$(PG_SOURCE) is not the source of PostgreSQL 15' >&2; exit 1; }
-	rm -rf $(PG_DIR)/source && cp -a "$(PG_SOURCE)/." $(PG_DIR)/source
+	rm -rf $(PG_DIR)/source $(PG_DIR)/debian $@ && cp -a "$(PG_SOURCE)/." $(PG_DIR)/source
 	if [ -f $(PG_DIR)/source/GNUmakefile ]; then make -s -C $(PG_DIR)/source distclean; fi
 else
-	$(PG_SERVER)/fetch_source.sh $(PG_DIR)
+	$(PG_SERVER)/fetch_source.sh $(PG_DIR) $(PG_MAJOR) '$(PG_WANTED)' $(if $(PG_OLDER_ALLOWED),allow-older)
+	$(PYTHON) $(PG_SERVER)/insert.py $(PG_DIR)/source
 endif
 	echo '$(PG_ORIGIN)' > $@
 
-$(PG_DIR)/stock.stamp: $(PG_DIR)/source.stamp | postgres-packages
-	$(PG_BUILD) base $(PG_DIR) stock && touch $@
+$(PG_DIR)/options.stamp: $(PG_DIR)/source.stamp
+	@printf '%s\n' '$(subst ','\'',$(PG_OPTIONS))' > $@
+
+$(PG_DIR)/stock.stamp: $(PG_DIR)/options.stamp | postgres-packages
+	$(PG_BUILD) base $(PG_DIR) stock $(PG_OPTIONS) && touch $@
 
 $(PG_DIR)/linked.stamp: $(PG_DIR)/stock.stamp $(PG_GLUE)
 	$(PG_BUILD) linked $(PG_DIR) linked stock build/lib/librescind_core.a && touch $@
 
-$(PG_DIR)/stock-checked.stamp: $(PG_DIR)/source.stamp | postgres-packages
-	$(PG_BUILD) base $(PG_DIR) stock-checked --enable-cassert CFLAGS=-O0 && touch $@
+$(PG_DIR)/stock-checked.stamp: $(PG_DIR)/options.stamp | postgres-packages
+	$(PG_BUILD) base $(PG_DIR) stock-checked $(PG_OPTIONS) --enable-cassert CFLAGS=-O0 && touch $@
 
 $(PG_DIR)/checked.stamp: $(PG_DIR)/stock-checked.stamp $(PG_GLUE)
 	$(PG_BUILD) linked $(PG_DIR) checked stock-checked build/lib/librescind_core.a && touch $@
@@ -73,7 +123,8 @@ $(PG_DIR)/extension-%.stamp: $(PG_EXTENSION)
 	CC="$(CC)" bindings/postgres/stage_extension.sh $(PG_DIR) $* $(PG_CONFIG_$*) && touch $@
 
 postgres: $(PG_DIR)/linked.stamp
-	@echo "The linked server is in $(PG_DIR)/install/linked/bin"
+	@echo "$$($(PG_CONFIG_linked) --version), linked with rescind, is in $(PG_DIR)/install/linked/bin"
+	@[ ! -f $(PG_DIR)/debian/older ] || echo "It is older than the $(PG_WANTED) that apt would install."
 
 test-postgres: test-postgres-extension test-postgres-server test-postgres-checked $(PG_SUITES)
 
@@ -84,13 +135,20 @@ $(PG_EXTENSION_TESTS): test-postgres-extension-%: $(PG_DIR)/extension-%.stamp
 	    $(or $(PG_TESTS),$(addprefix tests.test_extension_,files crashes refusals))
 
 test-postgres-server: $(PG_DIR)/linked.stamp
-	$(PG_PYTHON) -m unittest -v tests.test_insert tests.test_buffers tests.test_prepared
+	$(PG_PYTHON) -m unittest -v $(or $(PG_TESTS),$(addprefix tests.test_,insert build buffers prepared))
 
 test-postgres-checked: $(PG_DIR)/checked.stamp
 	$(PG_PYTHON) -m unittest -v tests.test_checked
 
-$(PG_SUITES): test-postgres-%: $(PG_DIR)/linked.stamp | postgres-packages
+test-postgres-recovery: | postgres-recovery-packages
+$(PG_SUITES): test-postgres-%: $(PG_DIR)/linked.stamp
 	$(PG_PYTHON) -m tests.suites $* $(PG_TESTS)
 
-bench-postgres: $(PG_DIR)/linked.stamp $(PG_DIR)/extension-15.stamp
+# Only these rows run the extension.
+PG_BENCH_EXTENSION := $(if $(filter --rows%,$(PG_BENCH)),$(filter %extension %scale,$(PG_BENCH)),all)
+bench-postgres: $(PG_DIR)/linked.stamp $(if $(PG_BENCH_EXTENSION),$(PG_DIR)/extension-15.stamp)
 	$(PG_PYTHON) -m bench $(PG_BENCH)
+
+# The benchmark's `curve` row writes the data.
+plot-postgres:
+	$(PYTHON) bindings/postgres/plot_truncate.py $(PG_DIR)/truncate.csv docs/plots/postgres.png

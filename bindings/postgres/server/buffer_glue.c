@@ -28,9 +28,9 @@ void RescindBufferShmemInit(void) {
     pool.buffer_count = NBuffers;
     pool.layout = (rescind_pool_layout){
         .stride = sizeof(BufferDescPadded),
-        .tablespace = offsetof(BufferDesc, tag.rnode.spcNode),
-        .database = offsetof(BufferDesc, tag.rnode.dbNode),
-        .relation = offsetof(BufferDesc, tag.rnode.relNode),
+        .tablespace = offsetof(BufferDesc, tag.RESCIND_TAG_TABLESPACE),
+        .database = offsetof(BufferDesc, tag.RESCIND_TAG_DATABASE),
+        .relation = offsetof(BufferDesc, tag.RESCIND_TAG_RELATION),
         .fork = offsetof(BufferDesc, tag.forkNum),
         .block = offsetof(BufferDesc, tag.blockNum),
     };
@@ -60,10 +60,11 @@ static bool begin_pass(RescindPass *pass, RescindPurpose purpose, int target_cou
     if (RescindBufferDropSetting == RESCIND_DROP_OFF) return false;
     if (target_count <= RESCIND_POOL_SMALL_QUERY_TARGETS) return true;
 
-    if (rescind_pool_query_size(target_count, &query_size) != RESCIND_OK) return false;
-    pass->targets = pass->allocation =
-        palloc_extended(target_count * sizeof *pass->targets + RESCIND_ALIGNMENT + query_size,
-                        MCXT_ALLOC_HUGE | MCXT_ALLOC_NO_OOM);
+    if (rescind_pool_query_size(target_count, &query_size) == RESCIND_OK)
+        pass->targets = pass->allocation =
+            palloc_extended(target_count * sizeof *pass->targets + RESCIND_ALIGNMENT + query_size,
+                            MCXT_ALLOC_HUGE | MCXT_ALLOC_NO_OOM);
+    if (pass->allocation == NULL) RescindCount(RESCIND_FULL_PASSES, 1);
     return pass->allocation != NULL;
 }
 
@@ -95,25 +96,25 @@ static void start_query(RescindPass *pass) {
     scan_more(pass);
 }
 
-static rescind_pool_target target_of(uint32_t kind, const RelFileNode *node) {
-    return (rescind_pool_target){kind, node->spcNode, node->dbNode, node->relNode, 0, 0};
+static rescind_pool_target target_of(uint32_t kind, RescindFile file) {
+    return (rescind_pool_target){kind, file.tablespace, file.database, file.relation, 0, 0};
 }
 
-void RescindPassTruncate(RescindPass *pass, const RelFileNode *node, const ForkNumber *forks,
+void RescindPassTruncate(RescindPass *pass, RescindFile file, const ForkNumber *forks,
                          const BlockNumber *first_blocks, int fork_count) {
     StaticAssertStmt(MAX_FORKNUM < RESCIND_POOL_SMALL_QUERY_TARGETS, "this must not allocate");
     if (!begin_pass(pass, RESCIND_TO_DROP, fork_count)) return;
     for (int i = 0; i < fork_count; i++) {
-        pass->targets[i] = target_of(RESCIND_POOL_TRUNCATE, node);
+        pass->targets[i] = target_of(RESCIND_POOL_TRUNCATE, file);
         pass->targets[i].fork = forks[i];
         pass->targets[i].first_block = first_blocks[i];
     }
     start_query(pass);
 }
 
-void RescindPassRelation(RescindPass *pass, RescindPurpose purpose, const RelFileNode *node) {
+void RescindPassRelation(RescindPass *pass, RescindPurpose purpose, RescindFile file) {
     if (!begin_pass(pass, purpose, 1)) return;
-    pass->targets[0] = target_of(RESCIND_POOL_DROP_RELATION, node);
+    pass->targets[0] = target_of(RESCIND_POOL_DROP_RELATION, file);
     start_query(pass);
 }
 
@@ -121,13 +122,13 @@ void RescindPassRelations(RescindPass *pass, RescindPurpose purpose, const SMgrR
                           int count) {
     if (!begin_pass(pass, purpose, count)) return;
     for (int i = 0; i < count; i++)
-        pass->targets[i] = target_of(RESCIND_POOL_DROP_RELATION, &relations[i]->smgr_rnode.node);
+        pass->targets[i] = target_of(RESCIND_POOL_DROP_RELATION, RescindFileOfStorage(relations[i]));
     start_query(pass);
 }
 
 void RescindPassDatabase(RescindPass *pass, RescindPurpose purpose, Oid database) {
     if (!begin_pass(pass, purpose, 1)) return;
-    pass->targets[0] = target_of(RESCIND_POOL_DROP_DATABASE, &(RelFileNode){.dbNode = database});
+    pass->targets[0] = target_of(RESCIND_POOL_DROP_DATABASE, (RescindFile){.database = database});
     start_query(pass);
 }
 
@@ -136,9 +137,10 @@ static bool is_doomed(const RescindPass *pass, const BufferTag *tag) {
     for (int i = 0; i < pass->target_count && tag->blockNum != InvalidBlockNumber; i++) {
         const rescind_pool_target *target = &pass->targets[i];
 
-        if (target->database != tag->rnode.dbNode) continue;
+        if (target->database != tag->RESCIND_TAG_DATABASE) continue;
         if (target->kind == RESCIND_POOL_DROP_DATABASE) return true;
-        if (target->tablespace != tag->rnode.spcNode || target->relation != tag->rnode.relNode)
+        if (target->tablespace != tag->RESCIND_TAG_TABLESPACE ||
+            target->relation != tag->RESCIND_TAG_RELATION)
             continue;
         if (target->kind == RESCIND_POOL_DROP_RELATION) return true;
         if (target->fork == (uint32)tag->forkNum && tag->blockNum >= target->first_block)
@@ -157,22 +159,34 @@ static void check_against_full_pass(const RescindPass *pass) {
         UnlockBufHdr(descriptor, state);
         if (is_doomed(pass, &tag))
             elog(PANIC, "rescind missed buffer %d: block %u of fork %d of relation %u/%u/%u",
-                 buffer, tag.blockNum, tag.forkNum, tag.rnode.spcNode, tag.rnode.dbNode,
-                 tag.rnode.relNode);
+                 buffer, tag.blockNum, tag.forkNum, tag.RESCIND_TAG_TABLESPACE,
+                 tag.RESCIND_TAG_DATABASE, tag.RESCIND_TAG_RELATION);
     }
     elog(DEBUG1, "rescind checked a drop against a full pass");
 }
 #endif
+
+static void report(const RescindPass *pass) {
+    static const char *const verbs[] = {
+        [RESCIND_TO_DROP] = "drop", [RESCIND_TO_FLUSH] = "flush", [RESCIND_TO_EVICT] = "evict"};
+    uint64 lines = pass->cursor.lines_read;
+
+    RescindCount(pass->purpose == RESCIND_TO_DROP ? RESCIND_DROPS_SERVED : RESCIND_FLUSHES_SERVED,
+                 1);
+    RescindCount(RESCIND_BUFFERS_FOUND, pass->total_found);
+    /* The index makes a pass where that is cheaper, and a pass reads a line for each buffer. */
+    if (pool_index == NULL || lines >= (uint64)NBuffers) RescindCount(RESCIND_FULL_PASSES, 1);
+    elog(DEBUG2,
+         "rescind pass to %s: targets %d, buffers " UINT64_FORMAT ", cache lines " UINT64_FORMAT,
+         verbs[pass->purpose], pass->target_count, pass->total_found, lines);
+}
 
 bool RescindPassRefill(RescindPass *pass) {
     if (pass->count == lengthof(pass->found)) {
         scan_more(pass);
         if (pass->count > 0) return true;
     }
-    elog(DEBUG2,
-         "rescind pass to %s: targets %d, buffers " UINT64_FORMAT ", cache lines " UINT64_FORMAT,
-         pass->purpose == RESCIND_TO_DROP ? "drop" : "flush", pass->target_count, pass->total_found,
-         (uint64)pass->cursor.lines_read);
+    report(pass);
 #ifdef USE_ASSERT_CHECKING
     if (pass->purpose == RESCIND_TO_DROP) check_against_full_pass(pass);
 #endif

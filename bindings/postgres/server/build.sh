@@ -16,23 +16,19 @@ unset MAKEFLAGS MAKELEVEL MFLAGS
 export LD_RUN_PATH='$ORIGIN/../lib'
 pg_make() { make -s -j"${PG_JOBS:-$(nproc)}" "$@"; }
 
-# What the tests need.
-contrib='contrib/pg_buffercache contrib/pg_prewarm contrib/test_decoding'
-
 build_base() {
     # An interrupted build carries on where it stopped.
     if [ ! -f "$tree/src/Makefile.global" ] ||
-        [ "$cache/source.stamp" -nt "$tree/config.status" ]; then
+        [ "$cache/options.stamp" -nt "$tree/config.status" ]; then
         rm -rf "$tree"
         cp -a "$cache/source" "$tree"
-        (cd "$tree" && ./configure --quiet --prefix=/pgsql --disable-rpath \
-            --without-readline --without-zlib --without-icu "$@")
+        (cd "$tree" && ./configure --quiet --prefix=/pgsql --disable-rpath "$@")
     fi
-    pg_make -C "$tree"
-    for folder in $contrib src/test/regress src/test/isolation; do pg_make -C "$tree/$folder"; done
+    pg_make -C "$tree" world-bin
+    for suite in regress isolation; do pg_make -C "$tree/src/test/$suite"; done
 
     rm -rf "$tree/staged"
-    for folder in . $contrib; do pg_make -C "$tree/$folder" install DESTDIR="$tree/staged"; done
+    pg_make -C "$tree" install-world-bin DESTDIR="$tree/staged"
     mv "$tree/staged/pgsql" "$cache/install/$name"
 }
 
@@ -43,12 +39,8 @@ build_linked() {
         cp -a "$cache/$base" "$tree"
         touch "$tree/copied.stamp"
     fi
-    mkdir -p "$tree/src/include/rescind"
-    cp "$here/../../../include/rescind.h" "$tree/src/include"
-    cp "$here/glue.h" "$here/twophase_glue.c" "$tree/src/include/rescind"
-    cp "$here/buffer_glue.c" "$tree/src/backend/storage/buffer"
     cp "$archive" "$tree/src/backend/librescind_core.a"
-    "${PYTHON:-python3}" "$here/insert.py" "$here/insertions.txt" "$cache/source" "$tree"
+    "${PYTHON:-python3}" "$here/insert.py" "$cache/source" "$tree"
     pg_make -C "$tree/src/backend"
 
     cp -a "$cache/install/$base" "$cache/install/$name"

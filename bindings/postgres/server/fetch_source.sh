@@ -1,34 +1,73 @@
 #!/bin/sh
-# Unpacks Debian's postgresql-15 source package as DIR/source. The deb-src entries and their lists
-# stay in DIR/apt, so this needs no root and leaves the machine's own apt settings alone.
+# fetch_source.sh CACHE MAJOR WANTED [allow-older]
+# Downloads Debian's source package postgresql-MAJOR into CACHE/debian, and unpacks it as
+# CACHE/source. WANTED is the version that apt would install, or empty if it knows none.
+# The deb-src entries and their lists stay in CACHE/apt, so this needs no root and leaves the
+# machine's own apt settings alone.
 set -eu
 
-cache=$1
+cache=$1 package=postgresql-$2 wanted=$3 allow_older=${4:-}
 apt=$cache/apt
+fail() { echo "$*" >&2; exit 1; }
+
+command -v apt-get >/dev/null || fail 'There is no apt here to fetch the source: pass PG_SOURCE=DIR'
 rm -rf "$apt"
-mkdir -p "$apt/lists/partial" "$apt/parts" "$apt/download"
+trap 'rm -rf "$apt"' EXIT
+mkdir -p "$apt/lists/partial" "$apt/parts" "$apt/download" "$apt/source"
 
-# The source comes from the same mirrors as the machine's binary packages. The label leaves out
-# the security suite, whose files come and go with each fix.
-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-apt-get indextargets --format "deb-src [signed-by=$keyring] \$(REPO_URI) \$(RELEASE) main" \
-    'Identifier: Packages' 'Label: Debian' 'Component: main' | sort -u >"$apt/sources.list"
-if [ ! -s "$apt/sources.list" ]; then
-    echo 'apt knows no Debian mirror: run apt-get update, or pass PG_SOURCE=DIR' >&2
-    exit 1
-fi
-
-private_apt() {
-    apt-get -qq -o Dir::Etc::SourceList="$apt/sources.list" -o Dir::Etc::SourceParts="$apt/parts" \
+# The source comes from the same mirrors as the machine's binary packages.
+entries() {
+    keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    apt-get indextargets --format "deb-src [signed-by=$keyring] \$(REPO_URI) $1 main" \
+        'Identifier: Packages' 'Component: main' "$2" | sort -u
+}
+private() {
+    program=$1
+    shift
+    "$program" -qq -o Dir::Etc::SourceList="$apt/sources.list" -o Dir::Etc::SourceParts="$apt/parts" \
         -o Dir::State::Lists="$apt/lists" -o Dir::Cache="$apt" "$@"
 }
-private_apt update
-cd "$apt/download"
-private_apt source --download-only postgresql-15
+newest_first() {
+    private apt-cache showsrc --only-source "$package" 2>/dev/null | sed -n 's/^Version: //p' | sort -ruV
+}
+download() {
+    rm -f "$apt"/download/*
+    (cd "$apt/download" && private apt-get source --download-only "$package=$1") >"$apt/log" 2>&1 &&
+        return
+    echo "The source of $package $1 cannot be fetched: $(grep -m1 '^E:' "$apt/log")" >&2
+    return 1
+}
+
+entries '$(RELEASE)' 'Origin: Debian' >"$apt/sources.list"
+[ -s "$apt/sources.list" ] || fail 'apt knows no Debian mirror: run apt-get update, or pass PG_SOURCE=DIR'
+private apt-get update
+versions=$(newest_first)
+if [ -z "$versions" ]; then
+    echo "This release of Debian has no $package, so its source comes from the testing suite." >&2
+    entries testing 'Label: Debian' >"$apt/sources.list"
+    private apt-get update
+    versions=$(newest_first)
+fi
+[ -n "$versions" ] || fail "Debian has no source package $package: pass PG_SOURCE=DIR"
+wanted=${wanted:-$(echo "$versions" | head -n 1)}
+
+fetched=
+for version in "$wanted" $(echo "$versions" | grep -vxF "$wanted"); do
+    if dpkg --compare-versions "$version" lt "$wanted"; then
+        [ -n "$allow_older" ] || fail "$package $version is older than $wanted, and lacks its" \
+            'fixes. Pass PG_ALLOW_OLDER=1 to build it anyway, or PG_SOURCE=DIR.'
+        echo "Trying $package $version, which is older than $wanted and lacks its fixes." >&2
+    fi
+    if download "$version"; then
+        fetched=$version
+        break
+    fi
+done
+[ -n "$fetched" ] || fail "No source of $package can be fetched: pass PG_SOURCE=DIR"
 
 # Debian's own patches move files to its packaged layout; the upstream tarball is relocatable.
-mkdir "$apt/source"
-tar -xf postgresql-15_*.orig.tar.* -C "$apt/source" --strip-components=1
-rm -rf "$cache/source"
+tar -xf "$apt/download/$package"_*.orig.tar.* -C "$apt/source" --strip-components=1 --no-same-owner
+rm -rf "$cache/source" "$cache/debian" "$cache/source.stamp"
 mv "$apt/source" "$cache/source"
-rm -rf "$apt"/lists "$apt"/download "$apt"/*.bin
+mv "$apt/download" "$cache/debian"
+if dpkg --compare-versions "$fetched" lt "$wanted"; then echo "$fetched" >"$cache/debian/older"; fi

@@ -1,39 +1,39 @@
-/* What the lines of insertions.txt call. */
+/* What the inserted lines call. */
 #ifndef RESCIND_GLUE_H
 #define RESCIND_GLUE_H
 
 #include "miscadmin.h"
 #include "rescind.h"
-#include "storage/smgr.h"
+#include "rescind/versions.h"
 
-/* Settings. Their names have a dot, so a stock server accepts the same configuration file. */
+/* Settings, which settings.h declares to the server. */
 
 typedef enum { RESCIND_DROP_OFF, RESCIND_DROP_SCAN, RESCIND_DROP_INDEX } RescindBufferDrop;
 
 extern int RescindBufferDropSetting;
 extern bool RescindPreparedSetting;
 
-#define RESCIND_BUFFER_DROP_CHOICES                                    \
-    static const struct config_enum_entry RescindBufferDropChoices[] = \
-        {{"off", RESCIND_DROP_OFF, false},                             \
-         {"scan", RESCIND_DROP_SCAN, false},                           \
-         {"index", RESCIND_DROP_INDEX, false},                         \
-         {NULL, 0, false}}
+/* Counters. */
 
-#define RESCIND_BUFFER_DROP_SETTING                                                          \
-    {"rescind.buffer_drop", PGC_POSTMASTER, RESOURCES_MEM,                                   \
-     "Sets how the buffers of truncated, dropped and flushed relations are found.", NULL,    \
-     GUC_NOT_IN_SAMPLE},                                                                     \
-    &RescindBufferDropSetting, RESCIND_DROP_INDEX, RescindBufferDropChoices, NULL, NULL, NULL
+typedef enum {
+    RESCIND_DROPS_SERVED,
+    RESCIND_FLUSHES_SERVED,
+    RESCIND_BUFFERS_FOUND,
+    RESCIND_FULL_PASSES,
+    RESCIND_COUNTERS
+} RescindCounter;
 
-#define RESCIND_PREPARED_SETTING                                                       \
-    {"rescind.prepared_table", PGC_POSTMASTER, RESOURCES_MEM,                          \
-     "Finds prepared transactions through a hash table.", NULL, GUC_NOT_IN_SAMPLE},    \
-    &RescindPreparedSetting, true, NULL, NULL, NULL
+extern Size RescindCountersShmemSize(void);
+extern void RescindCountersShmemInit(void);
+extern void RescindCount(RescindCounter counter, uint64 amount);
+extern const char *RescindShowDropsServed(void);
+extern const char *RescindShowFlushesServed(void);
+extern const char *RescindShowBuffersFound(void);
+extern const char *RescindShowFullPasses(void);
 
 /* Buffers. */
 
-typedef enum { RESCIND_TO_DROP, RESCIND_TO_FLUSH } RescindPurpose;
+typedef enum { RESCIND_TO_DROP, RESCIND_TO_FLUSH, RESCIND_TO_EVICT } RescindPurpose;
 
 /* One pass over the pool. It lives on the stack: truncation runs in a critical section. */
 typedef struct {
@@ -55,9 +55,9 @@ extern Size RescindBufferShmemSize(void);
 extern void RescindBufferShmemInit(void);
 extern void RescindBufferRetagged(int buffer);
 
-extern void RescindPassTruncate(RescindPass *pass, const RelFileNode *node, const ForkNumber *forks,
+extern void RescindPassTruncate(RescindPass *pass, RescindFile file, const ForkNumber *forks,
                                 const BlockNumber *first_blocks, int fork_count);
-extern void RescindPassRelation(RescindPass *pass, RescindPurpose purpose, const RelFileNode *node);
+extern void RescindPassRelation(RescindPass *pass, RescindPurpose purpose, RescindFile file);
 extern void RescindPassRelations(RescindPass *pass, RescindPurpose purpose,
                                  const SMgrRelation *relations, int count);
 extern void RescindPassDatabase(RescindPass *pass, RescindPurpose purpose, Oid database);
@@ -75,6 +75,14 @@ static inline bool RescindPassNext(RescindPass *pass, int *buffer) {
     }
     *buffer = (int)pass->found[pass->next++];
     return true;
+}
+
+/* The same, for a loop that numbers the buffers from 1. */
+static inline bool RescindPassNextFromOne(RescindPass *pass, int *number) {
+    bool is_found = RescindPassNext(pass, number);
+
+    ++*number;
+    return is_found;
 }
 
 /* Prepared transactions. The rest is private to twophase_glue.c. */

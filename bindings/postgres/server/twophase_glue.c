@@ -149,6 +149,51 @@ static void put_in_log_order(size_t count) {
     pfree(xids);
 }
 
+/* The server makes a WAL reader, and opens a segment, for each transaction that it reads back.
+ * While recovery reads them all in log order, one reader serves. */
+static struct {
+    bool is_on;
+    XLogReaderState *kept;
+    int records, readers;
+} reading;
+
+static void RescindPreparedBeginReading(void) {
+    if (prepared_table == NULL || TwoPhaseState->numPrepXacts == 0) return;
+    put_in_log_order(TwoPhaseState->numPrepXacts);
+    reading.is_on = true;
+    reading.records = reading.readers = 0;
+}
+
+static void free_kept_reader(void) {
+    if (reading.kept != NULL) XLogReaderFree(reading.kept);
+    reading.kept = NULL;
+}
+
+/* Returns whether it gave a reader. One follows a change of timeline only when going forward. */
+static bool RescindTakeReader(XLogRecPtr position, XLogReaderState **reader) {
+    if (reading.kept != NULL && position < reading.kept->EndRecPtr) free_kept_reader();
+    *reader = reading.kept;
+    reading.kept = NULL;
+    if (reading.is_on && *reader == NULL) reading.readers++;
+    return *reader != NULL;
+}
+
+/* Returns whether it kept the reader, which the server must then not free. */
+static bool RescindKeepReader(XLogReaderState *reader) {
+    if (!reading.is_on) return false;
+    reading.kept = reader;
+    reading.records++;
+    return true;
+}
+
+static void RescindPreparedEndReading(void) {
+    if (!reading.is_on) return;
+    free_kept_reader();
+    reading.is_on = false;
+    elog(DEBUG1, "rescind read prepared transactions from the log: records %d, readers %d",
+         reading.records, reading.readers);
+}
+
 static int compare_procs(const void *left, const void *right) {
     return *(const int *)left - *(const int *)right;
 }
@@ -176,7 +221,7 @@ static void RescindPreparedPromote(void) {
     Assert(summary.count == (uint64)TwoPhaseState->numPrepXacts);
     RescindMust(rescind_prepared_format_summary(&summary, line, sizeof line), "format a summary");
     elog(LOG, "recovering %s", line);
-    put_in_log_order(summary.count);
+    RescindPreparedBeginReading();
     deal_procs_in_order(summary.count);
 }
 

@@ -107,6 +107,47 @@ class BufferTests:
         node = server.sql("SELECT pg_relation_filenode('t0'); DROP TABLE t0")
         self.assertEqual(server.sql(FORKS_CACHED.format(f"relfilenode = {node}")), "")
 
+    def counters(self, server):
+        names = ("drops_served", "flushes_served", "buffers_found", "full_passes")
+        return [int(server.sql(f"SHOW rescind.{name}")) for name in names]
+
+    def test_the_counters(self):
+        server = self.sandbox.server(self.programs, self.settings)
+        server.sql("CREATE TABLESPACE elsewhere LOCATION ''")
+        server.sql(table("a") + table("b") + "DROP TABLE a; ALTER TABLE b SET TABLESPACE elsewhere")
+        expected = {"off": [0, 0, 0, 0], "scan": [2, 1, 3, 3], "index": [2, 1, 3, 0]}[self.mode]
+        self.assertEqual(self.counters(server), expected)
+        # Even the index makes a pass for a whole database.
+        server.sql("CREATE DATABASE doomed; DROP DATABASE doomed")
+        self.assertEqual(self.counters(server)[3], expected[3] + (self.mode != "off"))
+
+    def test_evicting_a_table_and_dropping_what_reuses_its_buffers(self):
+        if int(self.primary.sql("SHOW server_version_num")) < 180000:
+            self.skipTest("pg_buffercache_evict_relation came with 18")
+        self.primary.sql(table("evicted", 100_000) + table("bystander"))
+        pages = self.primary.sql("SELECT pg_relation_size('evicted') / 8192")
+        files = self.files_of("evicted")
+        count = self.primary.sql(f"SELECT count(*) FROM pg_buffercache WHERE {files}")
+        self.assertGreaterEqual(int(count), int(pages))
+        evict = "SELECT buffers_evicted FROM pg_buffercache_evict_relation('evicted')"
+        self.assertEqual(self.primary.sql(evict), count)
+        self.assertEqual(self.primary.sql(evict), "0")
+        self.assertEqual(self.cached(self.files_of("bystander"))[0], {0: 0})
+        self.assertEqual(self.primary.sql("SELECT count(*) FROM evicted"), "100000")
+        self.primary.sql("DROP TABLE evicted")
+        self.assertEqual(self.cached(files), [{}, {}])
+
+    def test_a_drop_finds_buffers_that_have_passed_between_tables(self):
+        server = self.sandbox.server(self.programs, self.settings | {"shared_buffers": "2MB"})
+        server.sql("CREATE EXTENSION pg_buffercache; CREATE EXTENSION pg_prewarm")
+        server.sql(table("a", 100_000) + table("b", 100_000) + table("c", 5000))
+        server.sql("".join(f"SELECT pg_prewarm('{name}');" for name in "abaac"))
+        for name in "ac":
+            node = server.sql(f"SELECT pg_relation_filenode('{name}')")
+            cached = FORKS_CACHED.format(f"relfilenode = {node}")
+            self.assertNotEqual(server.sql(f"SELECT FROM pg_prewarm('{name}'); {cached}"), "")
+            self.assertEqual(server.sql(f"DROP TABLE {name}; {cached}"), "")
+
     def test_the_work_of_one_drop(self):
         output = self.primary.sql(table("one") + "SET client_min_messages = debug2; DROP TABLE one")
         passes = re.findall(r"pass to drop: targets 1, buffers 1, cache lines (\d+)", output)

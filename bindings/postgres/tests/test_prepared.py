@@ -1,6 +1,7 @@
 """Prepared transactions in the linked server: on the primary, in replay and at promotion."""
 
 import random
+import re
 import unittest
 
 from cluster import Failed, Sandbox
@@ -93,6 +94,23 @@ class PreparedTest(unittest.TestCase):
         self.assertIn("LOG:  recovering 1 prepared transaction: 1 spilled, 0 in the log\n", log)
         self.assertIn("LOG:  recovering 2 prepared transactions: 1 spilled, 1 in the log\n", log)
         self.assertIn(f'DEBUG:  recovering prepared transaction {xid} ("a\\nb"): spilled\n', log)
+
+    def test_one_reader_serves_a_promotion_across_timelines_and_segments(self):
+        first = self.primary.standby(self.programs, {})
+        second = first.standby(self.programs, {"log_min_messages": "debug1"})
+        switch = "SELECT pg_switch_wal();"
+        self.primary.sql("".join(prepare(n) + switch * (n == 20) for n in range(1, 41)))
+        # This puts the last transaction first in the server's array.
+        self.primary.sql("COMMIT PREPARED '1'")
+        second.catch_up_with(self.primary)
+        first.promote()
+        first.sql("".join(prepare(n) + switch * (n == 50) for n in range(41, 61)))
+        second.catch_up_with(first)
+        second.promote()
+        reads = re.findall(r"from the log: records (\d+), readers (\d+)", second.log())
+        self.assertEqual(reads[-2:], [("59", "1")] * 2)
+        second.sql("".join(f"COMMIT PREPARED '{n}';" for n in range(2, 61)))
+        self.assertEqual(self.numbers(second, "TABLE t"), set(range(1, 61)))
 
     def test_open_transactions_on_both_sides_of_a_wraparound(self):
         self.primary.run("vacuumdb", "--all", "--freeze")
