@@ -21,12 +21,10 @@ void RescindCount(RescindCounter counter, uint64 amount) {
     pg_atomic_fetch_add_u64(&counters[counter], amount);
 }
 
-/* `postgres -C` shows a setting with no shared memory. */
 static const char *show(RescindCounter counter) {
     static char text[sizeof "18446744073709551615"];
 
-    snprintf(text, sizeof text, UINT64_FORMAT,
-             counters == NULL ? 0 : pg_atomic_read_u64(&counters[counter]));
+    snprintf(text, sizeof text, UINT64_FORMAT, pg_atomic_read_u64(&counters[counter]));
     return text;
 }
 

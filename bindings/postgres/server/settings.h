@@ -35,23 +35,31 @@ static const struct config_enum_entry RescindBufferDropChoices[] = {
  * show. A function of their own would be a catalog entry: an existing cluster would lack it, and
  * a stock server could not run it. */
 
-static char *RescindUnusedValues[5];
+static char *RescindReadOnlyValues[5];
 
-#define RESCIND_READ_ONLY(number, name, show, description)                      \
+/* The version is stored, where the counters are only shown, so that `postgres -C` prints it. */
+static bool RescindStoreVersion(char **value, void **extra pg_attribute_unused(),
+                                GucSource source pg_attribute_unused()) {
+    RescindFreeSetting(*value);
+    *value = RescindCopySetting(rescind_version());
+    return *value != NULL;
+}
+
+#define RESCIND_READ_ONLY(number, name, store, show, description)               \
     RESCIND_ROW({name, PGC_INTERNAL, PRESET_OPTIONS, description, NULL,         \
                  GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE},                     \
-                &RescindUnusedValues[number], "", NULL, NULL, show)
+                &RescindReadOnlyValues[number], "", store, NULL, show)
 
 #define RESCIND_STRING_SETTINGS                                                                  \
-    RESCIND_READ_ONLY(0, "rescind.version", rescind_version,                                     \
+    RESCIND_READ_ONLY(0, "rescind.version", RescindStoreVersion, NULL,                           \
                       "Shows the version of rescind that is linked into the server.")            \
-    RESCIND_READ_ONLY(1, "rescind.drops_served", RescindShowDropsServed,                         \
+    RESCIND_READ_ONLY(1, "rescind.drops_served", NULL, RescindShowDropsServed,                   \
                       "Shows how many drops and truncations rescind has found the buffers of.")  \
-    RESCIND_READ_ONLY(2, "rescind.flushes_served", RescindShowFlushesServed,                     \
+    RESCIND_READ_ONLY(2, "rescind.flushes_served", NULL, RescindShowFlushesServed,               \
                       "Shows how many flushes and evictions rescind has found the buffers of.")  \
-    RESCIND_READ_ONLY(3, "rescind.buffers_found", RescindShowBuffersFound,                       \
+    RESCIND_READ_ONLY(3, "rescind.buffers_found", NULL, RescindShowBuffersFound,                 \
                       "Shows how many buffers rescind has found.")                               \
-    RESCIND_READ_ONLY(4, "rescind.full_passes", RescindShowFullPasses,                           \
+    RESCIND_READ_ONLY(4, "rescind.full_passes", NULL, RescindShowFullPasses,                     \
                       "Shows how often rescind has fallen back to a pass over every buffer.")
 
 #endif

@@ -17,6 +17,8 @@ typedef struct {
 #define RESCIND_TAG_TABLESPACE rnode.spcNode
 #define RESCIND_TAG_DATABASE rnode.dbNode
 #define RESCIND_TAG_RELATION rnode.relNode
+#define RescindCopySetting(text) strdup(text)
+#define RescindFreeSetting(text) free(text)
 
 #elif PG_MAJORVERSION_NUM == 18
 
@@ -26,6 +28,8 @@ typedef struct {
 #define RESCIND_TAG_TABLESPACE spcOid
 #define RESCIND_TAG_DATABASE dbOid
 #define RESCIND_TAG_RELATION relNumber
+#define RescindCopySetting(text) guc_strdup(LOG, text)
+#define RescindFreeSetting(text) guc_free(text)
 
 #else
 #error "rescind can be linked with PostgreSQL 15 and 18 only"

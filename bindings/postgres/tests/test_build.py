@@ -122,7 +122,7 @@ class ServerTest(unittest.TestCase):
         for statement in ("SET rescind.version = 1", "ALTER SYSTEM SET rescind.drops_served = 1"):
             with self.assertRaisesRegex(Failed, "cannot be changed"):
                 server.sql(statement)
-        self.assertEqual(server.run("postgres", "-C", "rescind.drops_served"), "0")
+        self.assertEqual(server.run("postgres", "-C", "rescind.version"), version)
 
         self.restart(server, self.stock)
         self.assertEqual(server.sql(f"{COUNTERS}; SELECT count(*) FROM t"), "0")
