@@ -1,4 +1,5 @@
 # make postgres         PostgreSQL linked with rescind, in $(PG_CACHE)/install/linked
+# make postgres-patch   the same changes as a patch for packagers, in $(PG_CACHE)/rescind.patch
 # make test-postgres    all of the test-postgres-* targets below
 # make bench-postgres   beside the same source without rescind; PG_BENCH=--help lists the options
 # make plot-postgres    draws the time of one TRUNCATE against shared_buffers; needs matplotlib
@@ -40,13 +41,13 @@ PG_WITH := $(filter-out $(addsuffix :%,$(PG_WITHOUT)) $(addsuffix =%,$(PG_WITHOU
 # configure refuses --without for an option that takes a value.
 PG_OPTIONS := $(strip $(foreach each,$(PG_WITH),--with-$(firstword $(subst :, ,$(each)))) \
                       $(filter-out --without-ssl --without-uuid,$(PG_CONFIGURE)))
-PG_PACKAGES := bison flex bzip2 perl pkg-config \
+PG_PACKAGES := bison flex perl pkg-config \
                $(foreach each,$(PG_WITH),$(lastword $(subst :, ,$(each))))
 
 .PHONY: postgres postgres-packages postgres-source-fits postgres-changed test-postgres \
         test-postgres-server test-postgres-checked $(PG_SUITES) test-postgres-extension \
         $(PG_EXTENSION_TESTS) postgres-15-packages postgres-recovery-packages bench-postgres \
-        plot-postgres
+        plot-postgres postgres-patch postgres-source-packages
 
 postgres-source-fits:
 ifdef PG_SOURCE
@@ -56,6 +57,9 @@ ifdef PG_SOURCE
 else ifneq ($(words $(PG_MAJOR) $(filter $(PG_MAJORS),$(PG_MAJOR))),2)
 	@echo "PG_MAJOR is '$(PG_MAJOR)', and must be one of: $(PG_MAJORS)" >&2; exit 1
 endif
+
+postgres-source-packages: postgres-source-fits
+	@$(if $(PG_SOURCE),:,bindings/postgres/need_packages.sh bzip2)
 
 postgres-packages: postgres-source-fits
 	@bindings/postgres/need_packages.sh $(PG_PACKAGES)
@@ -82,7 +86,7 @@ ifneq ($(PG_OPTIONS),$(shell cat "$(PG_DIR)/options.stamp" 2>/dev/null))
 $(PG_DIR)/options.stamp: postgres-changed
 endif
 
-$(PG_DIR)/source.stamp: | postgres-packages
+$(PG_DIR)/source.stamp: | postgres-source-packages
 	@mkdir -p $(PG_DIR)
 ifdef PG_SOURCE
 	rm -rf $(PG_DIR)/source $(PG_DIR)/debian $@ && cp -a "$(PG_SOURCE)/." $(PG_DIR)/source
@@ -122,9 +126,13 @@ $(PG_DIR)/extension-linked.stamp: $(PG_DIR)/linked.stamp
 $(PG_DIR)/extension-%.stamp: $(PG_EXTENSION)
 	CC="$(CC)" bindings/postgres/stage_extension.sh $(PG_DIR) $* $(PG_CONFIG_$*) && touch $@
 
-postgres: $(PG_DIR)/linked.stamp
+postgres: postgres-packages $(PG_DIR)/linked.stamp
 	@echo "$$($(PG_CONFIG_linked) --version), linked with rescind, is in $(PG_DIR)/install/linked/bin"
 	@[ ! -f $(PG_DIR)/debian/older ] || echo "It is older than the $(PG_WANTED) that apt would install."
+
+postgres-patch: $(PG_DIR)/source.stamp build/lib/librescind_core.a
+	$(PYTHON) $(PG_SERVER)/write_patch.py $(PG_DIR)/source > $(PG_DIR)/rescind.patch
+	@echo "The patch is $(PG_DIR)/rescind.patch, and its head says how to build with it."
 
 test-postgres: test-postgres-extension test-postgres-server test-postgres-checked $(PG_SUITES)
 

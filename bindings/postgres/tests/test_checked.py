@@ -12,9 +12,20 @@ CHECKED = "rescind checked a drop against a full pass"
 class EvictionTest(unittest.TestCase):
     def test_no_drop_misses_a_buffer_while_pgbench_evicts(self):
         with Sandbox() as sandbox:
+            server = sandbox.server(sandbox.build("checked"), {})
+            methods = server.sql(
+                "SELECT unnest(enumvals) FROM pg_settings WHERE name = 'io_method'"
+            )
+        # 15 has no such setting.
+        for way_to_read in [{"io_method": method} for method in methods.split()] or [{}]:
+            with self.subTest(**way_to_read):
+                self.drop_while_evicting(way_to_read)
+
+    def drop_while_evicting(self, way_to_read):
+        with Sandbox() as sandbox:
             programs = sandbox.build("checked")
             settings = {"shared_buffers": "4MB", "fsync": "off", "log_min_messages": "debug1"}
-            primary = sandbox.server(programs, EVERYTHING_ON | settings)
+            primary = sandbox.server(programs, EVERYTHING_ON | settings | way_to_read)
             primary.run("pgbench", "--initialize", "--scale=1")
             standby = primary.standby(programs, {})
             load = ["pgbench", "--select-only", "--no-vacuum", "--client=2", "--time=3600"]
@@ -23,8 +34,10 @@ class EvictionTest(unittest.TestCase):
                 for n in range(ROUNDS):
                     # From one page to a third of the pool.
                     fill = f"SELECT generate_series(1, {[1, 2000, 5000, 40000][n % 4]}) AS n"
+                    # The scan that stops early leaves its reads ahead unused.
                     primary.sql(f"""
                         CREATE TABLE a AS {fill}; CREATE TABLE b AS {fill};
+                        SELECT * FROM b LIMIT 1 OFFSET 1500;
                         DELETE FROM a WHERE n > 300; VACUUM a; TRUNCATE b; DROP TABLE a, b;
                     """)
                 primary.sql("CREATE DATABASE doomed; DROP DATABASE doomed")

@@ -72,6 +72,18 @@ class ChangedSourceTest(unittest.TestCase):
         self.assertEqual(self.link().stderr, "")
         self.assertIn("RescindBufferRetagged", (self.tree / BUFFERS).read_text())
 
+    def test_the_patch_makes_the_same_files(self):
+        self.link()
+        writer = Path(insert.__file__).with_name("write_patch.py")
+        patch = subprocess.check_output([sys.executable, writer, self.source])
+        command = ["patch", "--silent", "-p1", "--fuzz=0"]
+        subprocess.run(command, input=patch, cwd=self.source, check=True)
+        written = [path for path in self.tree.rglob("*") if path.is_file()]
+        self.assertIn(self.tree / "src/include/rescind/glue.h", written)
+        for path in written:
+            patched = self.source / path.relative_to(self.tree)
+            self.assertEqual(patched.read_text(), path.read_text())
+
     def test_an_unknown_version(self):
         (self.source / "configure").write_text("PACKAGE_STRING='PostgreSQL 17.2'\n")
         self.check_refusal("is PostgreSQL 17.2, and rescind links only with 15 and 18")
