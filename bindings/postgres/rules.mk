@@ -1,11 +1,13 @@
 # make postgres         PostgreSQL linked with rescind, in $(PG_CACHE)/install/linked
+# make postgres-deb     Debian's server package rebuilt with rescind inside, in $(PG_CACHE)/deb
 # make postgres-patch   the same changes as a patch for packagers, in $(PG_CACHE)/rescind.patch
-# make test-postgres    all of the test-postgres-* targets below
+# make test-postgres    all of the test-postgres-* targets below, but for test-postgres-deb
 # make bench-postgres   beside the same source without rescind; PG_BENCH=--help lists the options
 # make plot-postgres    draws the time of one TRUNCATE against shared_buffers; needs matplotlib
 #
 # PG_MAJOR=15 or 18 picks Debian's source package, in the version that apt would install. Where
-# that cannot be fetched, PG_ALLOW_OLDER=1 accepts an older one.
+# that cannot be fetched, a server is built from an older one with a warning, and a package only
+# with PG_ALLOW_OLDER=1.
 # PG_SOURCE=DIR names a source tree instead.
 # PG_CONFIGURE adds options for configure, such as --with-ldap; --without-NAME takes out one of
 # PG_FEATURES.
@@ -47,7 +49,8 @@ PG_PACKAGES := bison flex perl pkg-config \
 .PHONY: postgres postgres-packages postgres-source-fits postgres-changed test-postgres \
         test-postgres-server test-postgres-checked $(PG_SUITES) test-postgres-extension \
         $(PG_EXTENSION_TESTS) postgres-15-packages postgres-recovery-packages bench-postgres \
-        plot-postgres postgres-patch postgres-source-packages
+        plot-postgres postgres-patch postgres-source-packages postgres-deb postgres-deb-fits \
+        test-postgres-deb
 
 postgres-source-fits:
 ifdef PG_SOURCE
@@ -72,14 +75,20 @@ postgres-recovery-packages:
 ifdef PG_SOURCE
 PG_ORIGIN := $(abspath $(PG_SOURCE)) $(shell grep -s ^PACKAGE_VERSION= "$(PG_SOURCE)/configure" | tr -d "'")
 else ifneq ($(findstring postgres,$(MAKECMDGOALS))$(filter $(PG_DIR)/%,$(MAKECMDGOALS)),)
-PG_WANTED := $(shell LC_ALL=C apt-cache policy '^postgresql-$(PG_MAJOR)$$' 2>/dev/null | \
-                     sed -n 's/^ *Candidate: \([0-9]\)/\1/p')
+# Once the linked package is installed, it is apt's candidate. No source has its suffix, nor that of
+# a binary-only rebuild.
+PG_STOCK := $(shell LC_ALL=C apt-cache policy '^postgresql-$(PG_MAJOR)$$' 2>/dev/null | \
+                    sed -n 's/rescind.*//; s/^ *Candidate: \([0-9]\)/\1/p')
+PG_WANTED := $(shell echo '$(PG_STOCK)' | sed 's/+b[0-9]*$$//')
 PG_ORIGIN := $(strip postgresql-$(PG_MAJOR) $(PG_WANTED))
 endif
-PG_OLDER_ALLOWED := $(filter-out 0 no,$(PG_ALLOW_OLDER))
-PG_OLDER_REFUSED := $(if $(PG_OLDER_ALLOWED),,$(wildcard $(PG_DIR)/debian/older))
+PG_OLDER_REFUSED := $(if $(filter-out 0 no,$(PG_ALLOW_OLDER)),,$(filter %postgres-deb,$(MAKECMDGOALS)))
+PG_WARN_IF_OLDER = [ ! -f $(PG_DIR)/debian/older ] || echo "WARNING: the source of" \
+    "postgresql-$(PG_MAJOR) $(PG_WANTED) could not be fetched. This is the older" \
+    "$$(cat $(PG_DIR)/debian/older), which lacks its fixes, security fixes included." >&2
 
-ifneq ($(PG_ORIGIN)$(PG_OLDER_REFUSED),$(shell cat "$(PG_DIR)/source.stamp" 2>/dev/null))
+# A goal that refuses an older source tries again for the right one. A failure keeps the cache.
+ifneq ($(PG_ORIGIN)$(and $(PG_OLDER_REFUSED),$(wildcard $(PG_DIR)/debian/older)),$(shell cat "$(PG_DIR)/source.stamp" 2>/dev/null))
 $(PG_DIR)/source.stamp: postgres-changed
 endif
 ifneq ($(PG_OPTIONS),$(shell cat "$(PG_DIR)/options.stamp" 2>/dev/null))
@@ -92,7 +101,7 @@ ifdef PG_SOURCE
 	rm -rf $(PG_DIR)/source $(PG_DIR)/debian $@ && cp -a "$(PG_SOURCE)/." $(PG_DIR)/source
 	if [ -f $(PG_DIR)/source/GNUmakefile ]; then make -s -C $(PG_DIR)/source distclean; fi
 else
-	$(PG_SERVER)/fetch_source.sh $(PG_DIR) $(PG_MAJOR) '$(PG_WANTED)' $(if $(PG_OLDER_ALLOWED),allow-older)
+	$(PG_SERVER)/fetch_source.sh $(PG_DIR) $(PG_MAJOR) '$(PG_WANTED)' $(if $(PG_OLDER_REFUSED),,allow-older)
 	$(PYTHON) $(PG_SERVER)/insert.py $(PG_DIR)/source
 endif
 	echo '$(PG_ORIGIN)' > $@
@@ -128,11 +137,31 @@ $(PG_DIR)/extension-%.stamp: $(PG_EXTENSION)
 
 postgres: postgres-packages $(PG_DIR)/linked.stamp
 	@echo "$$($(PG_CONFIG_linked) --version), linked with rescind, is in $(PG_DIR)/install/linked/bin"
-	@[ ! -f $(PG_DIR)/debian/older ] || echo "It is older than the $(PG_WANTED) that apt would install."
+	@$(PG_WARN_IF_OLDER)
 
-postgres-patch: $(PG_DIR)/source.stamp build/lib/librescind_core.a
-	$(PYTHON) $(PG_SERVER)/write_patch.py $(PG_DIR)/source > $(PG_DIR)/rescind.patch
-	@echo "The patch is $(PG_DIR)/rescind.patch, and its head says how to build with it."
+$(PG_DIR)/rescind.patch: $(PG_DIR)/source.stamp $(PG_GLUE) $(PG_SERVER)/write_patch.py
+	$(PYTHON) $(PG_SERVER)/write_patch.py $(PG_DIR)/source > $@
+
+postgres-patch: $(PG_DIR)/rescind.patch
+	@echo "The patch is $<, and its head says how to build with it."
+	@$(PG_WARN_IF_OLDER)
+
+postgres-deb-fits:
+	@[ -z "$(PG_SOURCE)" ] || { echo "A package is built from Debian's source package, not from" \
+	    "PG_SOURCE. For another tree, use make postgres or make postgres-patch." >&2; exit 1; }
+	@command -v dpkg >/dev/null || { echo 'There is no dpkg here: use make postgres-patch' >&2; exit 1; }
+	@bindings/postgres/need_packages.sh dpkg-dev
+
+# This comes before the fetch, which would replace the cache's source.
+postgres-source-fits: $(if $(filter %postgres-deb,$(MAKECMDGOALS)),postgres-deb-fits)
+
+$(PG_DIR)/deb.stamp: $(PG_DIR)/rescind.patch $(PG_SERVER)/build_deb.sh
+	PYTHON=$(PYTHON) $(PG_SERVER)/build_deb.sh $(PG_DIR) build/lib/librescind_core.a $(VERSION) \
+	    '$(PG_STOCK)' && touch $@
+
+postgres-deb: $(PG_DIR)/deb.stamp
+	@echo "To install it: sudo apt-get install" $(PG_DIR)/deb/postgresql-$(PG_MAJOR)_*.deb
+	@$(PG_WARN_IF_OLDER)
 
 test-postgres: test-postgres-extension test-postgres-server test-postgres-checked $(PG_SUITES)
 
@@ -144,6 +173,12 @@ $(PG_EXTENSION_TESTS): test-postgres-extension-%: $(PG_DIR)/extension-%.stamp
 
 test-postgres-server: $(PG_DIR)/linked.stamp
 	$(PG_PYTHON) -m unittest -v $(or $(PG_TESTS),$(addprefix tests.test_,insert build buffers prepared))
+
+$(PG_DIR)/deb-unpacked.stamp: $(PG_DIR)/deb.stamp $(PG_SERVER)/unpack_debs.sh
+	$(PG_SERVER)/unpack_debs.sh $(PG_DIR) $(PG_MAJOR) && touch $@
+
+test-postgres-deb: $(PG_DIR)/deb-unpacked.stamp
+	$(PG_PYTHON) -m unittest -v $(or $(PG_TESTS),tests.test_deb)
 
 test-postgres-checked: $(PG_DIR)/checked.stamp
 	$(PG_PYTHON) -m unittest -v tests.test_checked

@@ -55,8 +55,8 @@ fetched=
 for version in "$wanted" $(echo "$versions" | grep -vxF "$wanted"); do
     if dpkg --compare-versions "$version" lt "$wanted"; then
         [ -n "$allow_older" ] || fail "$package $version is older than $wanted, and lacks its" \
-            'fixes. Pass PG_ALLOW_OLDER=1 to build it anyway, or PG_SOURCE=DIR.'
-        echo "Trying $package $version, which is older than $wanted and lacks its fixes." >&2
+            'fixes. Pass PG_ALLOW_OLDER=1 to build a package from it anyway.'
+        echo "WARNING: trying $package $version, which is older than $wanted and lacks its fixes." >&2
     fi
     if download "$version"; then
         fetched=$version

@@ -10,9 +10,10 @@ from insert import Misfit, linked_files, plan_for
 HEAD = """\
 Link rescind into the server.
 
-Before building, copy librescind_core.a into src/backend; rescind's `make` leaves it in build/lib.
-Build with configure and make: this does not change the meson files. The places that the patch
-relies on were checked in one release only, so write it afresh for each: make postgres-patch.
+Before building, copy librescind_core.a into the source's src/backend; rescind's `make` leaves it in
+build/lib. Build with configure and make, in the tree or out of it: this does not change the meson
+files. The places that the patch relies on were checked in one release only, so write it afresh for
+each: make postgres-patch.
 
 """
 

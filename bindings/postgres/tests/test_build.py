@@ -20,6 +20,8 @@ echo "$*" >>"$MIRROR/calls"
 for last; do :; done
 case " $* " in
 *" indextargets "*) echo 'deb-src file:/nowhere suite main' ;;
+*" policy "*) echo "  Candidate: $(cat "$MIRROR/candidate")" ;;
+*" build-dep "*) ! cat "$MIRROR/unmet" 2>/dev/null ;;
 *" showsrc "*) ls "$MIRROR/versions" | sed 's/^/Version: /' ;;
 *" source "*)
     cp "$MIRROR/versions/${last#*=}"/* . 2>/dev/null || { echo 'E: 404' >&2; exit 100; } ;;
@@ -93,6 +95,76 @@ class ScriptTest(unittest.TestCase):
         self.assertIn("older than 15.10-1", self.fetch("15.10-1", "allow-older").stderr)
         self.assertEqual((self.cache / "source/version").read_text(), "15.9-1")
         self.assertEqual((self.cache / "debian/older").read_text(), "15.9-1\n")
+
+    def make_but_do_not_compile(self, goal, candidate, *variables):
+        (self.folder / "candidate").write_text(candidate)
+        self.fake("dpkg-query", "#!/bin/sh\necho installed\n")
+        skipped = [f"--old-file={self.cache}/{name}.stamp" for name in ("linked", "deb")]
+        return self.make(f"{self.cache}/source.stamp", goal, "PYTHON=true", *skipped, *variables)
+
+    def fetches(self):
+        return (self.folder / "calls").read_text().count("--download-only")
+
+    @unittest.skipUnless(shutil.which("dpkg"), "dpkg compares the versions")
+    def test_an_older_server_is_built_with_a_warning_and_an_older_package_when_asked_for(self):
+        self.offer("15.10-1", can_be_fetched=False)
+        self.offer("15.9-1")
+        warning = "15.10-1 could not be fetched. This is the older 15.9-1"
+        for goal, *variables in (["postgres"], ["postgres"], ["postgres-deb", "PG_ALLOW_OLDER=1"]):
+            done = self.make_but_do_not_compile(goal, "15.10-1", *variables)
+            self.assertEqual(done.returncode, 0, done.stderr)
+            self.assertIn(warning, done.stderr)
+            self.assertEqual(self.fetches(), 2)
+
+        refused = self.make_but_do_not_compile("postgres-deb", "15.10-1")
+        self.assertNotEqual(refused.returncode, 0)
+        self.assertIn("Pass PG_ALLOW_OLDER=1", refused.stderr)
+        self.assertEqual((self.cache / "source/version").read_text(), "15.9-1")
+        self.assertTrue((self.cache / "source.stamp").exists())
+
+        shutil.rmtree(self.folder / "versions/15.10-1")
+        self.offer("15.10-1")
+        self.assertEqual(self.make_but_do_not_compile("postgres-deb", "15.10-1").stderr, "")
+        self.assertEqual((self.cache / "source/version").read_text(), "15.10-1")
+
+    @unittest.skipUnless(shutil.which("dpkg"), "dpkg compares the versions")
+    def test_a_rebuilt_package_is_not_newer_than_its_source(self):
+        self.offer("15.10-1")
+        for candidate in ("15.10-1rescind0.1.0", "15.10-1+b2", "15.10-1+b2rescind0.1.0"):
+            done = self.make_but_do_not_compile("postgres-deb", candidate)
+            self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertEqual(self.fetches(), 1)
+
+    def test_a_package_is_not_built_from_another_tree(self):
+        done = self.make("postgres-deb", f"PG_SOURCE={CACHE / 'source'}")
+        self.assertIn("not from PG_SOURCE", done.stderr)
+        self.assertFalse(self.cache.exists())
+
+    @unittest.skipUnless(shutil.which("dpkg-source"), "dpkg-source unpacks the package")
+    def test_missing_build_dependencies_are_named_and_not_installed(self):
+        (packaging := self.cache / "debian/sample/debian").mkdir(parents=True)
+        (packaging / "control").write_text(
+            "Source: sample\nBuild-Depends: absent (>= 2), only-for-tests <!nocheck>\n\n"
+            "Package: sample\nArchitecture: any\n"
+        )
+        (packaging / "changelog").write_text(
+            "sample (1) UNRELEASED; urgency=low\n\n  * A sample.\n\n"
+            " -- Test <test@localhost>  Thu, 01 Jan 2026 00:00:00 +0000\n"
+        )
+        pack = ["dpkg-source", "--format=3.0 (native)", "--build", "sample"]
+        subprocess.run(pack, cwd=self.cache / "debian", check=True, capture_output=True)
+        build = (BINDING / "server/build_deb.sh", self.cache, "archive", "1", "")
+
+        done = self.call(*build)
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("absent (>= 2)\n", done.stderr)
+        self.assertNotIn("only-for-tests", done.stderr)
+        self.assertRegex(done.stderr, r"Run: sudo apt-get build-dep .*/sample_1\.dsc\n")
+
+        (self.folder / "unmet").write_text(" builddeps : Depends: absent but it is unknown\n")
+        self.assertIn("this release of Debian:\n    absent but", self.call(*build).stderr)
+        for call in (self.folder / "calls").read_text().splitlines():
+            self.assertIn("--simulate", call)
 
 
 class ServerTest(unittest.TestCase):
