@@ -7,10 +7,12 @@ set -eu
 
 cache=$1 major=$2
 stock=$cache/deb-stock
+rebuilt=$(dpkg-deb -f "$cache/deb/postgresql-$major"_*.deb Version)
 
-# The newest version that the mirrors can supply.
+# The version that was rebuilt, so that rescind is the only difference, or else the newest to be had.
 download() {
-    for version in $(apt-cache madison "$1" | awk '/Packages$/ { print $3 }'); do
+    versions=$(apt-cache madison "$1" | awk '/Packages$/ { print $3 }')
+    for version in $(echo "$versions" | grep -xF "${rebuilt%rescind*}") $versions; do
         (cd "$stock" && apt-get -qq download "$1=$version" 2>/dev/null) && return
         echo "$1 $version cannot be fetched." >&2
     done

@@ -1,6 +1,7 @@
 """The package beside Debian's own. Both are unpacked, and neither is installed."""
 
 import re
+import shutil
 import subprocess
 import unittest
 from pathlib import Path
@@ -160,8 +161,9 @@ class ServerTest(unittest.TestCase):
 
     def test_it_loads_the_contrib_of_both_packages(self):
         # The server finds its modules relative to itself.
-        mixed = programs_in(self.sandbox.copy_in(CACHE / "install/deb-stock", "deb-mixed"))
-        (mixed / "postgres").write_bytes((self.linked / "postgres").read_bytes())
+        mixed = programs_in(self.sandbox.copy_in(CACHE / "install/deb-linked", "deb-mixed"))
+        shutil.rmtree(mixed.parent / "lib")
+        shutil.copytree(self.stock.parent / "lib", mixed.parent / "lib")
         for programs in (self.linked, mixed):
             server = self.sandbox.server(programs, SETTINGS)
             modules = server.sql("SELECT setting FROM pg_config WHERE name = 'PKGLIBDIR'")
