@@ -18,13 +18,6 @@ extern crate std;
 mod error;
 #[cfg(feature = "std")]
 mod os;
-/// The model check needs only the lock.
-#[cfg(all(loom, test, not(feature = "std")))]
-mod os {
-    #[allow(dead_code)]
-    mod lock;
-    mod lock_model;
-}
 mod prefetch;
 mod region;
 

@@ -10,6 +10,7 @@ import argparse
 import os
 from collections.abc import Callable
 
+from bench_commits import commits_of_a_file
 from bench_eviction import bulk_copy, under_eviction
 from bench_extension import undo_by_size
 from bench_figures import Options, timed
@@ -27,6 +28,7 @@ ROWS: dict[str, Callable[[Options], None]] = {
     "curve": against_the_pool_size,
     "prepared": with_prepared,
     "extension": lambda options: undo_by_size(options.sizes, options.rounds, options.durability),
+    "commits": commits_of_a_file,
     "scale": at_ten_times,
 }
 

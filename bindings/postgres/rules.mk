@@ -169,7 +169,7 @@ test-postgres-extension: $(PG_EXTENSION_TESTS)
 
 $(PG_EXTENSION_TESTS): test-postgres-extension-%: $(PG_DIR)/extension-%.stamp
 	export PG_BUILD=extension-$* && $(PG_PYTHON) -m unittest -v \
-	    $(or $(PG_TESTS),$(addprefix tests.test_extension_,files crashes refusals))
+	    $(or $(PG_TESTS),$(addprefix tests.test_extension_,files crashes refusals restores messages releases waits))
 
 test-postgres-server: $(PG_DIR)/linked.stamp
 	$(PG_PYTHON) -m unittest -v $(or $(PG_TESTS),$(addprefix tests.test_,insert build buffers prepared))
@@ -188,7 +188,7 @@ $(PG_SUITES): test-postgres-%: $(PG_DIR)/linked.stamp
 	$(PG_PYTHON) -m tests.suites $* $(PG_TESTS)
 
 # Only these rows run the extension.
-PG_BENCH_EXTENSION := $(if $(filter --rows%,$(PG_BENCH)),$(filter %extension %scale,$(PG_BENCH)),all)
+PG_BENCH_EXTENSION := $(if $(filter --rows%,$(PG_BENCH)),$(filter %extension %commits %scale,$(PG_BENCH)),all)
 bench-postgres: $(PG_DIR)/linked.stamp $(if $(PG_BENCH_EXTENSION),$(PG_DIR)/extension-15.stamp)
 	$(PG_PYTHON) -m bench $(PG_BENCH)
 

@@ -117,8 +117,8 @@ unsafe fn gather<'a, B>(
     count: usize,
     keep: impl Fn(&'a [u8]) -> Result<B>,
 ) -> Result<SmallVec<[Gathered<B>; 1]>> {
-    // SAFETY: the caller vouches for the array, and for what its operations point to.
     let one = |raw: &rescind_file_operation| -> Result<_> {
+        // SAFETY: the caller vouches for what the operations point to.
         unsafe {
             let other = match raw.kind {
                 RESCIND_FILE_RENAME | RESCIND_FILE_SYMLINK..=RESCIND_FILE_REMOVEXATTR => {

@@ -29,8 +29,8 @@ pub unsafe extern "C" fn rescind_set_interrupt(
     interrupt: Option<unsafe extern "C" fn(context: *mut c_void, blocker: u64) -> bool>,
     context: *mut c_void,
 ) {
-    // SAFETY: the caller vouches for the function, and for the context that it is given.
     let ask = interrupt.map(|interrupt| {
+        // SAFETY: the caller vouches for the function, and for the context that it is given.
         Rc::new(move |blocker: Option<u64>| unsafe { interrupt(context, blocker.unwrap_or(0)) })
             as _
     });

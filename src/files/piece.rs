@@ -45,11 +45,11 @@ impl Piece for Files {
     }
 
     #[inline]
-    fn ended(&self, xid: u64, session: Option<LazySession>) {
+    fn ended(&self, xid: u64, session: Option<LazySession>, has_committed: bool) {
         match session {
             Some(LazySession(None)) => {}
             Some(LazySession(Some(session))) => session.hold.remove(&self.root, xid),
-            None => hold::remove(&self.root, xid, true),
+            None => hold::remove(&self.root, xid, has_committed),
         }
     }
 

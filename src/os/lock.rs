@@ -8,10 +8,7 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-#[cfg(not(all(loom, test)))]
-pub(crate) use core::sync::atomic::AtomicU32 as Word;
-#[cfg(all(loom, test))]
-pub(crate) use loom::sync::atomic::AtomicU32 as Word;
+use super::Word;
 
 const HAS_WAITERS: u32 = 1 << 31;
 const SPINS: u32 = if cfg!(all(loom, test)) { 0 } else { 200 };
@@ -74,12 +71,11 @@ impl Mutex {
         }
         let (own, mut dozes) = (peers.id() | HAS_WAITERS, 0);
         loop {
-            let seen = self.0.load(Relaxed);
-            if seen == 0 && self.replace(0, own) {
+            let Err(seen) = self.0.compare_exchange(0, own, Acquire, Relaxed) else {
                 return Ok(Some(false));
-            }
+            };
             let flagged = seen | HAS_WAITERS;
-            if seen == 0 || !self.replace(seen, flagged) {
+            if !self.replace(seen, flagged) {
                 continue;
             }
             if dozes < most_dozes {

@@ -2,10 +2,14 @@
 
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
-use loom::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use loom::sync::atomic::{AtomicBool, AtomicU32 as Word, Ordering::SeqCst};
 use loom::thread;
 
-use super::lock::{Mutex, Peers, Word};
+use lock::{Mutex, Peers};
+
+#[allow(dead_code)]
+#[path = "lock.rs"]
+mod lock;
 
 #[derive(Default)]
 struct World {
@@ -19,6 +23,7 @@ struct World {
 #[derive(Default)]
 struct Guarded {
     entries: u32,
+    deaths: u32,
     is_half_done: bool,
     repairs: u32,
 }
@@ -26,7 +31,6 @@ struct Guarded {
 struct Process {
     world: Arc<World>,
     id: u32,
-    gives_up: bool,
     /// The negative control: it takes every other process for dead.
     is_blind: bool,
 }
@@ -42,10 +46,10 @@ impl Peers for Process {
         Ok(!self.is_blind && !self.world.is_dead[id as usize].load(SeqCst))
     }
 
-    /// Any sleep may end at any time, so nothing relies on a wake-up.
-    fn doze(&self, _: &Word, _: u32, _: u32) -> Result<(), ()> {
-        thread::yield_now();
-        if self.gives_up { Err(()) } else { Ok(()) }
+    /// Any sleep may end at once, so nothing relies on a wake-up. The second is interrupted, which
+    /// keeps the model finite.
+    fn doze(&self, _: &Word, _: u32, earlier_dozes: u32) -> Result<(), ()> {
+        if earlier_dozes == 0 { Ok(()) } else { Err(()) }
     }
 
     fn wake_one(&self, _: &Word) {}
@@ -56,14 +60,13 @@ enum Fate {
     Leaves,
     DiesInside,
     DiesAfter,
-    GivesUp,
     IsBlind,
 }
 
-fn live(world: Arc<World>, id: u32, fate: Fate) {
-    let process =
-        Process { world, id, gives_up: fate == Fate::GivesUp, is_blind: fate == Fate::IsBlind };
-    let Ok(held) = process.world.mutex.lock(&process) else { return };
+/// Says whether the process got in.
+fn live(world: Arc<World>, id: u32, fate: Fate) -> bool {
+    let process = Process { world, id, is_blind: fate == Fate::IsBlind };
+    let Ok(held) = process.world.mutex.lock(&process) else { return false };
     process.world.guarded.with_mut(|guarded| {
         // SAFETY: loom checks that the mutex makes it ours.
         let guarded = unsafe { &mut *guarded };
@@ -73,6 +76,7 @@ fn live(world: Arc<World>, id: u32, fate: Fate) {
         );
         guarded.repairs += u32::from(held.holder_died);
         (guarded.entries, guarded.is_half_done) = (guarded.entries + 1, fate == Fate::DiesInside);
+        guarded.deaths += u32::from(guarded.is_half_done);
     });
     if fate == Fate::DiesInside {
         core::mem::forget(held)
@@ -81,6 +85,7 @@ fn live(world: Arc<World>, id: u32, fate: Fate) {
     }
     process.world.is_dead[id as usize]
         .store(matches!(fate, Fate::DiesInside | Fate::DiesAfter), SeqCst);
+    true
 }
 
 /// The first process runs on the model's own thread, and a last one comes when all are done.
@@ -94,15 +99,12 @@ fn check(fates: &'static [Fate]) {
             thread::spawn(move || live(world, id, fate))
         };
         let others: std::vec::Vec<_> = (2..).zip(&fates[1..]).map(spawn).collect();
-        live(world.clone(), 1, fates[0]);
-        others.into_iter().for_each(|other| other.join().unwrap());
-        live(world.clone(), 4, Fate::Leaves);
-        let count = |fate| fates.iter().filter(|&&each| each == fate).count() as u32;
+        let first = u32::from(live(world.clone(), 1, fates[0]));
+        let rest: u32 = others.into_iter().map(|other| u32::from(other.join().unwrap())).sum();
+        assert!(live(world.clone(), 4, Fate::Leaves), "the mutex is held by no one alive");
         // SAFETY: every other thread has been joined.
-        let (entries, repairs) =
-            world.guarded.with(|guarded| unsafe { ((*guarded).entries, (*guarded).repairs) });
-        assert!(entries + count(Fate::GivesUp) > fates.len() as u32);
-        assert_eq!(repairs, count(Fate::DiesInside));
+        let guarded = world.guarded.with(|guarded| unsafe { guarded.read() });
+        assert_eq!((guarded.entries, guarded.repairs), (first + rest + 1, guarded.deaths));
     });
 }
 
@@ -110,14 +112,14 @@ fn check(fates: &'static [Fate]) {
 fn model_check_that_one_waiter_takes_over_from_the_dead() {
     check(&[Fate::DiesInside, Fate::Leaves]);
     check(&[Fate::DiesInside, Fate::DiesInside]);
-    check(&[Fate::DiesInside, Fate::Leaves, Fate::GivesUp]);
+    check(&[Fate::DiesInside, Fate::Leaves, Fate::Leaves]);
 }
 
 #[test]
 fn model_check_that_no_one_takes_over_from_the_living() {
     check(&[Fate::Leaves, Fate::Leaves]);
     check(&[Fate::DiesAfter, Fate::Leaves]);
-    check(&[Fate::DiesAfter, Fate::Leaves, Fate::GivesUp]);
+    check(&[Fate::DiesAfter, Fate::Leaves, Fate::Leaves]);
 }
 
 #[test]

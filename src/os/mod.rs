@@ -7,7 +7,12 @@ mod forks;
 pub(crate) mod home;
 pub(crate) mod linux;
 pub(crate) mod lock;
+#[cfg(all(loom, test))]
+mod lock_model;
 pub(crate) mod memory;
 pub(crate) mod patience;
 pub(crate) mod presence;
 pub(crate) mod shared;
+
+/// What [`lock`] is made of. The model check builds it again from its own.
+use core::sync::atomic::AtomicU32 as Word;

@@ -8,8 +8,8 @@ use super::face::{Face, Holdings, Piece};
 use super::recovery::{Attachment, Options};
 use super::tasks::{self, Progress, Queue, Task};
 use super::transactions::Transactions;
-use crate::Pieces;
 use crate::os::error::Result;
+use crate::{ErrorKind, Pieces};
 
 pub(super) type Session = <Pieces as Piece>::Session;
 
@@ -64,6 +64,15 @@ impl Engine {
         tasks::undo(self.transactions(), &self.pieces, xid, 0)
     }
 
+    /// Likewise, and leaves the rest to the background if the caller stops waiting.
+    pub fn undo_or_defer(&self, xid: u64) -> Result<()> {
+        self.undo(xid).inspect_err(|error| {
+            if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotReady) {
+                self.queue.drain_later();
+            }
+        })
+    }
+
     /// Makes a written commit durable, if `decided` says that it is not, and clears up after it.
     #[inline]
     pub fn finish_commit(
@@ -73,7 +82,7 @@ impl Engine {
         session: Option<Session>,
     ) -> Result<()> {
         decided.map_or(Ok(()), |decided| self.transactions().finish(xid, decided))?;
-        self.pieces.ended(xid, session);
+        self.pieces.ended(xid, session, true);
         Ok(())
     }
 

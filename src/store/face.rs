@@ -45,9 +45,9 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
     /// Makes the transaction's changes so far durable.
     fn sync(&self, session: &mut Self::Session, decision: Option<Decision>) -> Result<()>;
 
-    /// Removes what a transaction kept for its undo, now that it will never be needed. The session
-    /// is missing if the transaction was prepared.
-    fn ended(&self, xid: u64, session: Option<Self::Session>);
+    /// Removes what a transaction kept for its undo, now that it has committed or has nothing to
+    /// undo. The session is missing if the transaction was prepared.
+    fn ended(&self, xid: u64, session: Option<Self::Session>, has_committed: bool);
 
     /// A record, for people: what it undoes, and the path concerned.
     fn describe(&self, record: &Record<'_>) -> Result<(&'static str, Vec<u8>)>;

@@ -179,11 +179,11 @@ impl Store {
         let (xid, decided) = transactions.decide(gid, false)?;
         transactions.finish(xid, decided)?;
         match transactions.head(ChainId { xid, family: Family::Files }) {
-            Ok(0) => engine.pieces.ended(xid, None),
+            Ok(0) => engine.pieces.ended(xid, None, false),
             _ if !wait => engine.queue.drain_later(),
             _ => {}
         }
-        if wait { engine.undo(xid) } else { Ok(()) }
+        if wait { engine.undo_or_defer(xid) } else { Ok(()) }
     }
 
     fn for_task(&self) -> Self {

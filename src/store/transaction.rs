@@ -42,15 +42,33 @@ struct Work {
     timeout: Duration,
 }
 
-impl Work {
-    /// Writes the commit record, or else aborts. Returns what [`Engine::finish_commit`] needs.
+struct WrittenCommit {
+    decided: Option<u64>,
+    session: Session,
+    timeout: Duration,
+}
+
+impl WrittenCommit {
     #[inline]
-    fn commit(&mut self, engine: &Engine) -> Result<(Option<u64>, Session)> {
+    fn finish(self, engine: &Engine, xid: u64) -> Result<()> {
+        let Self { decided, session, timeout } = self;
+        patience::within(timeout, || engine.finish_commit(xid, decided, Some(session)))
+    }
+}
+
+impl Work {
+    /// Writes the commit record, or else aborts.
+    #[inline]
+    fn commit(&mut self, engine: &Engine) -> Result<WrittenCommit> {
         let written = (self.writer.check_usable())
             .and_then(|()| engine.pieces.sync(&mut self.session, Some(Decision::Commit)))
             .and_then(|()| patience::within(self.timeout, || self.writer.commit()));
         let decided = written.inspect_err(|_| self.abort(engine, true))?;
-        Ok((decided, std::mem::take(&mut self.session)))
+        Ok(WrittenCommit {
+            decided,
+            session: std::mem::take(&mut self.session),
+            timeout: self.timeout,
+        })
     }
 
     /// Writes the prepare record, and returns the position that must be durable.
@@ -70,7 +88,7 @@ impl Work {
             match patience::within(self.timeout, || self.writer.abort()) {
                 true if is_deferred => engine.queue.drain_later(),
                 true => {}
-                false => engine.pieces.ended(self.writer.xid(), Some(session)),
+                false => engine.pieces.ended(self.writer.xid(), Some(session), false),
             }
         }
     }
@@ -143,8 +161,9 @@ impl Transaction {
     /// # Errors
     /// `State` once the transaction has ended.
     pub fn records(&self) -> Result<u64> {
-        self.work()?.writer.check_open()?;
-        Ok(self.inner.engine.transactions().lock()?.table.records(self.xid))
+        let (work, transactions) = (self.work()?, self.inner.engine.transactions());
+        work.writer.check_open()?;
+        Ok(patience::within(work.timeout, || transactions.lock())?.table.records(self.xid))
     }
 
     /// Lets each later call wait up to `timeout` for the owners of its keys, who are served in turn.
@@ -236,8 +255,7 @@ impl Transaction {
     /// `OutcomeUnknown` if a sync failed. After any other error the transaction is rolled back.
     #[inline]
     pub fn commit(self) -> Result<()> {
-        let (decided, session) = self.work()?.commit(&self.inner.engine)?;
-        self.inner.engine.finish_commit(self.xid, decided, Some(session))
+        self.work()?.commit(&self.inner.engine)?.finish(&self.inner.engine, self.xid)
     }
 
     /// Aborts, which takes constant time and cannot fail. With `wait`, returns when the files are
@@ -250,13 +268,11 @@ impl Transaction {
         let (mut work, engine) = (self.work()?, &self.inner.engine);
         work.writer.check_open()?;
         work.abort(engine, !wait);
-        let undone =
-            if wait { patience::within(work.timeout, || engine.undo(self.xid)) } else { Ok(()) };
-        undone.inspect_err(|error| {
-            if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotReady) {
-                engine.queue.drain_later();
-            }
-        })
+        if wait {
+            patience::within(work.timeout, || engine.undo_or_defer(self.xid))
+        } else {
+            Ok(())
+        }
     }
 
     /// Ends this handle's part, and leaves the decision to whoever names `gid`, in any process.
@@ -283,7 +299,7 @@ impl Transaction {
         let (xid, finisher) = (self.xid, engine.clone());
         drop(self);
         let write = move || turn.work()?.commit(&turn.inner.engine);
-        let finish = move |(decided, session)| finisher.finish_commit(xid, decided, Some(session));
+        let finish = move |commit: WrittenCommit| commit.finish(&finisher, xid);
         engine.queued(|queue| queue.submit_in_two(Some(xid), write, finish))
     }
 

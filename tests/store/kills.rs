@@ -160,7 +160,7 @@ impl Bank {
     fn hire(&self, teller: usize, rng: Rng) -> Child {
         match &self.hiring {
             Hiring::Containers => Child::contained(|| self.serve(teller, rng)),
-            Hiring::Beside(program) if teller % 2 == 0 => {
+            Hiring::Beside(program) if teller.is_multiple_of(2) => {
                 let mut command = fresh_process(program, "kills::teller");
                 let is_power = u8::from(self.durability == Durability::Power);
                 command.env("RESCIND_TELLER", format!("{teller} {} {is_power}", rng.get_seed()));

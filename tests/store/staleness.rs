@@ -106,6 +106,21 @@ fn a_log_that_has_lost_its_end_is_refused_every_time_and_keeps_its_originals() {
 }
 
 #[test]
+fn a_prepared_transaction_whose_records_are_lost_keeps_its_originals_when_rolled_back() {
+    let place = Place::new();
+    let store = place.open();
+    let mut transaction = store.begin().unwrap();
+    transaction.prepare(b"gid").unwrap();
+    // As an open leaves a hold once it has cut the chain short.
+    for (name, data) in [("1", "file"), ("distrusted", "")] {
+        fs::write(own(&place, &format!("hold-{}.{name}", transaction.xid())), data).unwrap();
+    }
+    store.rollback_prepared(b"gid", true).unwrap();
+    let kept: Vec<_> = place.own_names("abandoned-").into_iter().map(fs::read_to_string).collect();
+    assert!(matches!(&kept[..], [Ok(original)] if original == "file"), "{kept:?}");
+}
+
+#[test]
 fn a_missing_original_is_named_as_the_cause() {
     type Work = fn(&mut rescind::store::Transaction, &str) -> rescind::store::Result<()>;
     let works: [Work; 2] = [|t, name| t.unlink(name), |t, name| t.replace(name, b"new")];

@@ -29,7 +29,10 @@ fn waiting<'s, T: Send + 's>(
 ) -> ScopedJoinHandle<'s, T> {
     let (tell, told) = channel();
     let thread = threads.spawn(move || {
-        set_interrupt(Some(Rc::new(move |_| tell.send(()).is_ok() && false)));
+        set_interrupt(Some(Rc::new(move |_| {
+            let _ = tell.send(());
+            false
+        })));
         work()
     });
     told.recv_timeout(PATIENT).expect("it did not wait");

@@ -27,6 +27,20 @@ class WaitsTest(ExtensionCase):
         late.receive()
         self.assertEqual((self.root / "d/b").read_bytes(), b"late")
 
+    def test_an_owner_is_not_put_in_line_behind_its_own_waiter(self):
+        self.sql("SELECT rescind.create('f', 'old')")
+        first, second, third = self.session(), self.session(), self.session()
+        first.sql("BEGIN; SELECT rescind.write('f', 0, '1')")
+        second.send("BEGIN; SELECT rescind.write('f', 0, '2')")
+        self.wait_for_lock_waits(1)
+        third.send("SELECT rescind.write('f', 0, '3')")
+        self.wait_for_lock_waits(2)
+        first.sql("COMMIT")
+        second.receive()
+        second.sql("SELECT rescind.write('f', 1, '2'); COMMIT")
+        third.receive()
+        self.assertEqual((self.root / "f").read_bytes(), b"32d")
+
     def test_a_circle_through_a_table_lock_is_found(self):
         first, second = self.session(), self.session()
         first.sql("SET deadlock_timeout = '1h'; BEGIN; SELECT rescind.create('a')")

@@ -7,6 +7,7 @@ import io
 import math
 import os
 import stat
+import time
 import weakref
 from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
@@ -18,6 +19,7 @@ from rescind._handle import Handle, Path, check
 from rescind._native import Error, Status, function, gid_bytes, u64
 from rescind._operations import DEFAULT_MODE, Batch, Operation, Operations, RawOperation, locking
 from rescind._root import Root
+from rescind._waiting import until
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -68,7 +70,12 @@ class Transaction(Operations[None]):
         self._is_given_up = False
         weakref.finalize(self, self._handle.close, _rollback, True)
         xid = c_uint64()
-        check(root.handle.call(_begin, self._handle.pointer, xid))
+        deadline = time.monotonic() + timeout
+        with until(lambda: timeout > 0 and time.monotonic() > deadline):
+            status = root.handle.call(_begin, self._handle.pointer, xid)
+        if status == Status.INTERRUPTED and timeout > 0 and time.monotonic() > deadline:
+            raise Error("another process holds the store's lock, and may be stopped", Status.NOT_READY)
+        check(status)
         self.xid = xid.value
         if self._timeout_ms:
             check(self._handle.call(_set_timeout, self._timeout_ms))

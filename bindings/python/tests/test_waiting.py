@@ -188,3 +188,31 @@ class Asyncio(Case):
                 self.assertEqual((task.cancelled(), txn.outcome), (True, "rolled back"))
 
         asyncio.run(main())
+
+
+class StoppedProcessTest(Case):
+    def test_a_timeout_bounds_the_wait_to_begin(self):
+        program = (
+            "import sys, rescind\n"
+            "store = rescind.open(sys.argv[1], 'process')\n"
+            "print(flush=True)\n"
+            "while True: store.unfinished()"
+        )
+        crowd = [self.store.begin() for _ in range(500)]
+        with subprocess.Popen(
+            [sys.executable, "-c", program, self.root], stdout=subprocess.PIPE
+        ) as child:
+            try:
+                child.stdout.readline()
+                with self.assertRaisesRegex(rescind.Error, "may be stopped"):
+                    for _ in range(100_000):
+                        child.send_signal(signal.SIGSTOP)
+                        os.waitpid(child.pid, os.WUNTRACED)
+                        crowd.append(self.store.begin(timeout=0.05))
+                        crowd.pop().rollback()
+                        child.send_signal(signal.SIGCONT)
+                        time.sleep(0.001)
+            finally:
+                child.kill()
+        with self.store.begin(timeout=PATIENT) as txn:
+            txn.create("after")

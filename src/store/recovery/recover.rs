@@ -121,7 +121,7 @@ impl Recoverer<'_> {
         }
         let mut ledger = self.books.lock()?;
         let replayed_records = replay(&mut ledger, trust)?;
-        let may_have_lost = !trust.everything && !(trust.is_sealed && replayed_records == 0);
+        let may_have_lost = !(trust.everything || (trust.is_sealed && replayed_records == 0));
         if !trust.is_lenient {
             self.check_tail(&mut ledger, trust, may_have_lost)?;
         }

@@ -26,6 +26,7 @@ pub(crate) enum Need {
     Drain,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each settle an allocation")]
 pub(crate) enum Leasing {
     Held(Lease),
     Busy,

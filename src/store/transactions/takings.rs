@@ -36,9 +36,9 @@ impl Takings {
         &entries[(key.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40) as usize & (entries.len() - 1)].0
     }
 
-    /// The caller holds the mutex, and is about to append at `end`.
-    pub fn note(&self, key: u64, end: u64) {
-        self.entry(key).store(end as u32, Relaxed);
+    /// Breaks the watches that began at or before `position`. The caller holds the mutex.
+    pub fn note(&self, key: u64, position: u64) {
+        self.entry(key).store(position as u32, Relaxed);
     }
 
     pub fn is_broken(&self, watch: &Watch, end: u64) -> bool {

@@ -106,9 +106,10 @@ impl Waits<'_> {
         let waits = self.all();
         let own = waits.iter().position(|wait| wait.xid == xid);
         let is_for_key = |wait: &Wait| (wait.key, wait.family) == (key, family as u8);
-        let is_awaited = waits
-            .iter()
-            .any(|wait| is_for_key(wait) && wait.blocker == xid && wait.is_in_line == 0);
+        // One that stood behind `xid` may sleep in its host's lock manager until `xid` ends.
+        let is_awaited = waits.iter().any(|wait| {
+            is_for_key(wait) && wait.blocker == xid && (wait.is_in_line == 0 || own.is_none())
+        });
         if is_awaited || own.is_some_and(|own| waits[own].may_pass != 0) {
             return Ok(None);
         }

@@ -211,11 +211,12 @@ impl Writer {
                 return Ok(Some(Appended { end: links[0] + stride_of(&newest), skipped: true }));
             }
         }
-        for &key in announced.iter().flat_map(|more| record.keys.iter().chain(*more)) {
-            transactions.takings.note(key, log.end());
-        }
+        let taken = announced.iter().flat_map(|more| record.keys.iter().chain(*more));
+        taken.clone().for_each(|&key| transactions.takings.note(key, log.end()));
         ledger.append_undo(id, record, links)?;
         let end = log.end();
+        // A new segment moves the end before the record is indexed, and a watch may begin there.
+        taken.for_each(|&key| transactions.takings.note(key, end - 1));
         drop(ledger);
         self.watch.since = end;
         transactions.keep_up().map(|()| Some(Appended { end, skipped: false }))
@@ -289,6 +290,10 @@ impl Writer {
         }
         let signal = &table.post(blocker).signal;
         drop(ledger);
+        // A host may block until the blocker ends, so it is not asked about a wait that is over.
+        if signal.was_raised_since(token) {
+            return Ok(());
+        }
         self.transactions.presence.await_signal(signal, token, Some(blocker)).map(drop)
     }
 
