@@ -96,7 +96,8 @@ static double time_changes(job job, int processes, double *syncs_each) {
         if (fork() == 0) change_own_file(job, number, ready, processes);
     while (*ready < processes) usleep(100);
     double changes = (double)job.count * processes, syncs = (double)counters_of(watcher).syncs;
-    double start = (++*ready, now_seconds());
+    double start = now_seconds();
+    ++*ready;
     for (int status, number = 0; number < processes; number++) CHECK(wait(&status) > 0 && status == 0);
     double seconds = now_seconds() - start;
     if (syncs_each) *syncs_each = ((double)counters_of(watcher).syncs - syncs) / changes;

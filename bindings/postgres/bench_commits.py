@@ -32,8 +32,12 @@ def commits_of_a_file(options: Options) -> None:
             for form in in_turn(options.rounds, list(SCRIPTS)):
                 script = script_file(server, form, SCRIPTS[form])
                 settle()
-                output = server.run("pgbench", "-n", "-f", script, "-c", clients, "-T", options.seconds)
-                done = re.search(r"processed: (\d+).*failed transactions: 0 .*tps = ([\d.]+)", output, re.DOTALL)
+                output = server.run(
+                    "pgbench", "-n", "-f", script, "-c", clients, "-T", options.seconds
+                )
+                done = re.search(
+                    r"processed: (\d+).*failed transactions: 0 .*tps = ([\d.]+)", output, re.DOTALL
+                )
                 if not done:
                     raise SystemExit(output)
                 commits[form] += int(done[1])

@@ -8,7 +8,7 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::Word;
+use super::shared::Word;
 
 const HAS_WAITERS: u32 = 1 << 31;
 const SPINS: u32 = if cfg!(all(loom, test)) { 0 } else { 200 };

@@ -10,6 +10,9 @@ use lock::{Mutex, Peers};
 #[allow(dead_code)]
 #[path = "lock.rs"]
 mod lock;
+mod shared {
+    pub(crate) type Word = loom::sync::atomic::AtomicU32;
+}
 
 #[derive(Default)]
 struct World {

@@ -13,6 +13,3 @@ pub(crate) mod memory;
 pub(crate) mod patience;
 pub(crate) mod presence;
 pub(crate) mod shared;
-
-/// What [`lock`] is made of. The model check builds it again from its own.
-use core::sync::atomic::AtomicU32 as Word;

@@ -49,8 +49,9 @@ impl Gate {
         Ok(())
     }
 
+    /// Unlocking can fail for want of memory, which would shut everyone else out, so it tries twice.
     pub fn release(&self) -> Result<()> {
-        self.lock(0, Lock::Release).map(drop)
+        self.lock(0, Lock::Release).or_else(|_| self.lock(0, Lock::Release)).map(drop)
     }
 
     pub fn is_alone(&self) -> Result<bool> {

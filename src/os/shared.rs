@@ -187,3 +187,6 @@ macro_rules! shareable {
 }
 
 pub(crate) use shareable;
+
+/// What a mutex is made of. Its model check puts another type here.
+pub(crate) type Word = core::sync::atomic::AtomicU32;

@@ -129,16 +129,19 @@ fn each_call_fails_in_turn() {
     }
 }
 
+/// The index is checked, and built again, so its syncs buy only speed.
+#[test]
+fn a_disk_that_ignores_the_syncs_of_the_index_loses_nothing() {
+    for seed in 0..4 {
+        Script { ignored: Some(Synced::Index), ..Script::new(seed, Work::Both, Power) }.run();
+    }
+}
+
 #[test]
 fn the_model_objects_to_each_kind_of_missing_sync() {
-    for ignored in [
-        Synced::Log,
-        Synced::Index,
-        Synced::Checkpoint,
-        Synced::Directory,
-        Synced::File,
-        Synced::FileSystem,
-    ] {
+    for ignored in
+        [Synced::Log, Synced::Checkpoint, Synced::Directory, Synced::File, Synced::FileSystem]
+    {
         let script =
             |seed| Script { ignored: Some(ignored), ..Script::new(seed, Work::Both, Power) };
         assert!(

@@ -4,7 +4,6 @@ import fcntl
 import struct
 
 from cluster import Failed
-
 from tests.extension_case import ExtensionCase, add
 
 

@@ -117,7 +117,11 @@ _BAD_ARGUMENTS = {
     Status.LIMIT,
     Status.GID_TOO_LONG,
 }
-_SUBCLASSES: dict[int, type[Error]] = {Status.CONFLICT: Conflict, Status.DEADLOCK: Conflict, Status.OUTSIDE_ROOT: OutsideRoot}
+_SUBCLASSES: dict[int, type[Error]] = {
+    Status.CONFLICT: Conflict,
+    Status.DEADLOCK: Conflict,
+    Status.OUTSIDE_ROOT: OutsideRoot,
+}
 
 
 def describe(status: int) -> str:

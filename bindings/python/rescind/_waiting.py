@@ -46,7 +46,7 @@ class _Waiter:
                     yield self.raised is not None or any(reason() for reason in self.reasons)
             except GeneratorExit:
                 return
-            except BaseException as error:  # noqa: BLE001
+            except BaseException as error:
                 self.raised = error
 
 

@@ -212,7 +212,9 @@ def open(
     """See `rescind.open`. Await it, or use it in an `async with`."""
 
     async def opening() -> Store:
-        work = functools.partial(store.open, root, durability, wait, accept_unvouched=accept_unvouched)
+        work = functools.partial(
+            store.open, root, durability, wait, accept_unvouched=accept_unvouched
+        )
         return Store(await _until_cancelled(functools.partial(_in_thread, None, work)))
 
     return _Opening(opening())

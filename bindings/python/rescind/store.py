@@ -140,7 +140,7 @@ class Store(Uncopyable):
                     last_first.callback(transaction._abort)
 
     def begin(self, *, timeout: float = 0) -> Transaction:
-        """Each of its calls waits up to `timeout` seconds for an owner, and then raises Conflict."""
+        """Each of its calls waits up to `timeout` seconds for an owner, then raises Conflict."""
         transaction = Transaction(self._root, self, timeout)
         self._transactions[transaction.xid] = transaction
         return transaction

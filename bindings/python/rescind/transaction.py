@@ -74,7 +74,9 @@ class Transaction(Operations[None]):
         with until(lambda: timeout > 0 and time.monotonic() > deadline):
             status = root.handle.call(_begin, self._handle.pointer, xid)
         if status == Status.INTERRUPTED and timeout > 0 and time.monotonic() > deadline:
-            raise Error("another process holds the store's lock, and may be stopped", Status.NOT_READY)
+            raise Error(
+                "another process holds the store's lock, and may be stopped", Status.NOT_READY
+            )
         check(status)
         self.xid = xid.value
         if self._timeout_ms:

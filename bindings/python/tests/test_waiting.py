@@ -72,7 +72,9 @@ class Waiting(Case):
 
         with ThreadPoolExecutor(4) as pool:
             paths = list(pool.map(upload, range(400)))
-        self.assertEqual([self.store.exists(each) for each in paths], [n % 3 != 0 for n in range(400)])
+        self.assertEqual(
+            [self.store.exists(each) for each in paths], [n % 3 != 0 for n in range(400)]
+        )
 
     def test_a_read_keeps_others_off_even_a_missing_file(self):
         reader, other = self.store.begin(), self.store.begin(timeout=0.01)
@@ -122,7 +124,7 @@ class Waiting(Case):
         program = """if True:
             import math, signal, sys, rescind
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            with rescind.open(sys.argv[1], "process") as store, store.begin(timeout=math.inf) as txn:
+            with rescind.open(sys.argv[1], "process") as s, s.begin(timeout=math.inf) as txn:
                 try:
                     txn.chmod("d", 0o700)
                 except KeyboardInterrupt:
