@@ -79,7 +79,7 @@ impl Victim {
     ) {
         let sim = self.intact.after(Crash::Kill);
         write(&sim, name, bytes);
-        let Err(objection) = world.judge.judge(&sim, &[world.model.clone()], 3) else {
+        let Err(objection) = world.judge.judge(&sim, std::slice::from_ref(&world.model), 3) else {
             self.right += 1;
             return;
         };
