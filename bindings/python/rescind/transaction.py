@@ -71,9 +71,13 @@ class Transaction(Operations[None]):
         weakref.finalize(self, self._handle.close, _rollback, True)
         xid = c_uint64()
         deadline = time.monotonic() + timeout
-        with until(lambda: timeout > 0 and time.monotonic() > deadline):
+
+        def is_overdue() -> bool:
+            return timeout > 0 and time.monotonic() > deadline
+
+        with until(is_overdue):
             status = root.handle.call(_begin, self._handle.pointer, xid)
-        if status == Status.INTERRUPTED and timeout > 0 and time.monotonic() > deadline:
+        if status == Status.INTERRUPTED and is_overdue():
             raise Error(
                 "another process holds the store's lock, and may be stopped", Status.NOT_READY
             )
