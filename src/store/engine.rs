@@ -59,14 +59,10 @@ impl Engine {
         tasks::drain_step(self.transactions(), &self.pieces, budget_records)
     }
 
-    /// Waits until an aborted transaction is undone.
-    pub fn undo(&self, xid: u64) -> Result<()> {
-        tasks::undo(self.transactions(), &self.pieces, xid, 0)
-    }
-
-    /// Likewise, and leaves the rest to the background if the caller stops waiting.
+    /// Waits until an aborted transaction is undone, and leaves the rest to the background if the
+    /// caller stops waiting.
     pub fn undo_or_defer(&self, xid: u64) -> Result<()> {
-        self.undo(xid).inspect_err(|error| {
+        tasks::undo(self.transactions(), &self.pieces, xid, 0).inspect_err(|error| {
             if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::NotReady) {
                 self.queue.drain_later();
             }
