@@ -7,7 +7,6 @@ use std::ops::{Deref, Range};
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
-use std::vec::Vec;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -17,6 +16,7 @@ use super::file::{File, Mapping};
 pub(crate) const FILE: &str = "shared";
 /// Address space for the largest store. Only what is in use takes disk or memory.
 const MAPPED_BYTES: usize = 40 << 20;
+const STATES_END: usize = 7 << 10;
 
 /// # Safety
 /// Any bytes are a valid value, and it holds no pointers.
@@ -54,7 +54,8 @@ impl Drop for Memory {
 pub(crate) struct Carver {
     memory: Arc<Memory>,
     used_bytes: usize,
-    states: Vec<Range<usize>>,
+    /// They lie together, since an open touches each, and pays for every page.
+    states: Range<usize>,
 }
 
 impl Carver {
@@ -72,7 +73,11 @@ impl Carver {
                 .cast(),
         };
         let base = NonNull::new(base).expect("a mapping has an address");
-        Ok(Self { memory: Arc::new(Memory { base, file }), used_bytes, states: Vec::new() })
+        Ok(Self {
+            memory: Arc::new(Memory { base, file }),
+            used_bytes: STATES_END,
+            states: used_bytes..used_bytes,
+        })
     }
 
     /// A part whose place is the same in every release.
@@ -85,29 +90,30 @@ impl Carver {
 
     /// Items that their owner clears as it comes to use them, so that opening need not.
     pub fn array<T: Plain>(&mut self, count: usize) -> Part<T> {
-        let part = self.growing(count);
-        self.used_bytes = self.used_bytes.next_multiple_of(64) + count * size_of::<T>();
-        part
+        self.growing(count, count)
     }
 
     /// One value, which starts as zeros.
     pub fn state<T: Plain>(&mut self) -> Part<T> {
-        let part = self.array(1);
-        self.states.push(self.used_bytes - size_of::<T>()..self.used_bytes);
-        part
+        let offset = self.states.end.next_multiple_of(64);
+        self.states.end = offset + size_of::<T>();
+        assert!(self.states.end <= STATES_END);
+        self.at(offset, 1)
     }
 
-    /// The last part. Its owner calls [`Part::reserve`] before it uses an item.
-    pub fn growing<T: Plain>(&self, most: usize) -> Part<T> {
-        self.at(self.used_bytes.next_multiple_of(64), most)
+    /// The last part. Its owner calls [`Part::reserve`] before it uses an item beyond `first`.
+    pub fn growing<T: Plain>(&mut self, first: usize, most: usize) -> Part<T> {
+        let offset = self.used_bytes.next_multiple_of(64);
+        self.used_bytes = offset + first * size_of::<T>();
+        self.at(offset, most)
     }
 
     /// With `is_first`, the caller is the only process, and the states are emptied.
     pub fn finish(self, is_first: bool) -> Result<()> {
         self.at::<u8>(0, self.used_bytes).reserve(0..self.used_bytes)?;
-        for state in self.states.iter().filter(|_| is_first) {
+        if is_first {
             // SAFETY: the range is in the reserved memory, which no one else is using.
-            unsafe { self.memory.base.add(state.start).write_bytes(0, state.len()) };
+            unsafe { self.memory.base.add(self.states.start).write_bytes(0, self.states.len()) };
         }
         Ok(())
     }

@@ -168,6 +168,19 @@ impl<W: Witness> KeyIndex<'_, W> {
         Ok(newest)
     }
 
+    /// Whether the key has an entry for this record. New entries are mostly in the last level.
+    #[cfg(feature = "std")]
+    pub fn has(&self, key: u64, chain: usize, position: u64) -> Result<bool, Error> {
+        for level in (0..self.chains[chain].depth.min(self.levels)).rev() {
+            let bucket = self.checked(self.shape.path(key, level + 1).last().unwrap_or(0))?;
+            let mut entries = bucket.matches(key);
+            if entries.any(|at| (bucket.chain(at), bucket.positions[at]) == (chain, position)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The position of the key's newest pending record in one chain, or 0.
     #[inline]
     pub fn newest(&self, key: u64, chain: usize) -> Result<u64, Error> {
@@ -311,21 +324,48 @@ fn unsound(bucket: usize) -> Error {
 }
 
 #[cfg(feature = "std")]
+pub(crate) struct Glance {
+    pub seal: Seal,
+    pub was_full: bool,
+    pub may_have_key: bool,
+}
+
+#[cfg(feature = "std")]
 impl Bucket {
     /// An empty bucket.
     pub fn sealed(seal: Seal) -> Self {
         Self { seal, ..zerocopy::FromZeros::new_zeroed() }
     }
 
-    /// For a copy that was taken while the bucket may have been changing: its seal, and the entries
-    /// with this key, each with the word of the bucket that holds its position. `None` if it is torn.
+    /// Reads a bucket that may be changing, a word at a time. `None` if it is torn.
     #[inline(always)]
-    pub fn glance(&self, key: u64) -> Option<(Seal, impl Iterator<Item = (Hit, usize)>)> {
-        let entries = self.matches(key).map(|entry| {
+    pub fn glance(word: impl Fn(usize) -> u64, key: u64) -> Option<Glance> {
+        const TAGS: usize = 2 * ENTRIES_PER_BUCKET;
+        const SEAL: usize = TAGS + ENTRIES_PER_BUCKET / 2;
+        let (mut sums, mut may_have_key) = ([0; 3], false);
+        for entry in 0..ENTRIES_PER_BUCKET {
+            let held = word(entry);
+            may_have_key |= held == key;
+            sums[0] ^= held;
+            sums[1] ^= word(ENTRIES_PER_BUCKET + entry);
+        }
+        (TAGS..SEAL - 1).for_each(|tags| sums[2] ^= word(tags));
+        let last_tags = word(SEAL - 1);
+        let [_, last_tag]: [u32; 2] = zerocopy::transmute!(last_tags);
+        (fold(sums[0] ^ sums[1] ^ sums[2] ^ last_tags) == 0).then(|| Glance {
+            seal: [word(SEAL), word(SEAL + 1)],
+            was_full: last_tag != 0,
+            may_have_key,
+        })
+    }
+
+    /// For a copy that was taken while the bucket may have been changing: the entries with this
+    /// key, each with the word of the bucket that holds its position. `None` if it is torn.
+    pub fn hits(&self, key: u64) -> Option<impl Iterator<Item = (Hit, usize)>> {
+        self.is_whole().then_some(self.matches(key).map(|entry| {
             let hit = Hit { chain: self.chain(entry), position: self.positions[entry] };
             (hit, ENTRIES_PER_BUCKET + entry)
-        });
-        self.is_whole().then_some((self.seal, entries))
+        }))
     }
 }
 

@@ -67,7 +67,9 @@ impl Space {
     pub fn new(carver: &mut Carver, holders: usize) -> Self {
         let row_words = HOLDERS + holders.div_ceil(64);
         let (state, began) = (carver.state(), carver.array(holders));
-        Self { state, began, rows: carver.growing(row_words * MAX_EXTENTS as usize), row_words }
+        let rows =
+            carver.growing(row_words * KEPT_EXTENTS as usize, row_words * MAX_EXTENTS as usize);
+        Self { state, began, rows, row_words }
     }
 
     /// # Safety
@@ -336,7 +338,9 @@ impl Segments<'_> {
     pub fn set_extents(&mut self, extents: u32) -> Result<()> {
         let (old, words) = (self.state.extents, self.space.row_words);
         if extents > old {
-            self.space.rows.reserve(words * old as usize..words * extents as usize)?;
+            if extents > KEPT_EXTENTS {
+                self.space.rows.reserve(words * old as usize..words * extents as usize)?;
+            }
             (old..extents).for_each(|extent| self.row(extent).fill(0));
             self.state.extents = extents;
         }

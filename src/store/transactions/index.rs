@@ -17,6 +17,7 @@ use crate::os::error::{Doing, Error, Result};
 use crate::os::file::{File, Mapping};
 use crate::os::home::Home;
 use crate::os::shared::{Carver, Part, shareable};
+use crate::prefetch::prefetch;
 use crate::store::log::{Log, Mode};
 use crate::undo::key_index::{Bucket, Chain, Covered, Hit, KeyIndex, Shape};
 
@@ -154,17 +155,35 @@ impl Index {
         Ok(())
     }
 
-    /// Looks a key up without the mutex: a chain that holds it, or `Some(None)` if none does. `None`
-    /// if that cannot be told so. `holds` answers likewise for one entry.
-    #[inline]
-    pub fn glance(&self, key: u64, holds: impl Fn(Hit) -> Option<bool>) -> Option<Option<usize>> {
-        let epoch = Some(self.trust.epoch.load(Acquire)).filter(|epoch| epoch % 2 == 0)?;
+    /// The levels that may hold live entries, and where they lie. It needs no mutex.
+    #[inline(always)]
+    fn in_use(&self) -> Option<(u32, (*mut Bucket, *mut Entry))> {
         // SAFETY: the state starts with these two, aligned, and they are only read.
         let [depth, levels] = unsafe { &*self.state.first().cast::<[AtomicU32; 2]>() };
         let (depth, levels) = (depth.load(Acquire), levels.load(Acquire));
-        let (buckets, entries) = self.view_for(levels).0.get()?.bases();
+        Some((depth.min(levels), self.view_for(levels).0.get()?.bases()))
+    }
+
+    /// Starts the cache misses of a look-up, so that they overlap. The first level stays cached.
+    #[inline(always)]
+    pub fn prefetch(&self, key: u64) {
+        let Some((depth @ 2.., (buckets, entries))) = self.in_use() else { return };
+        for at in self.shape.path(key, depth).skip(1) {
+            (0..4).for_each(|line| {
+                prefetch(buckets.wrapping_add(at).cast::<u8>().wrapping_add(64 * line))
+            });
+            prefetch(entries.wrapping_add(at));
+        }
+    }
+
+    /// Looks a key up without the mutex: a chain that holds it, or `Some(None)` if none does. `None`
+    /// if that cannot be told so. `holds` answers likewise for one entry.
+    #[inline(always)]
+    pub fn glance(&self, key: u64, holds: impl Fn(Hit) -> Option<bool>) -> Option<Option<usize>> {
+        let epoch = Some(self.trust.epoch.load(Acquire)).filter(|epoch| epoch % 2 == 0)?;
+        let (depth, (buckets, entries)) = self.in_use()?;
         let doubt = self.trust.doubt[0].load(Relaxed)..self.trust.doubt[1].load(Relaxed);
-        for at in self.shape.path(key, depth.min(levels)) {
+        for at in self.shape.path(key, depth) {
             // SAFETY: the files have this many levels, and the view maps them. Both are only read.
             let (words, entry) = unsafe {
                 (
@@ -173,20 +192,14 @@ impl Index {
                 )
             };
             let entry = entry.each_ref().map(|word| word.load(Acquire));
-            let copy: [u64; 32] = array::from_fn(|word| words[word].load(Relaxed));
-            let bucket: Bucket = zerocopy::transmute!(copy);
-            let (seal, found) = bucket.glance(key)?;
-            stamps::matches(at, seal, entry, &doubt).then_some(())?;
-            for (hit, word) in found {
-                fence(Acquire);
-                let is_held = holds(hit)?;
-                // The chain is judged against this position only if the entry has kept it.
-                (words[word].load(Acquire) == hit.position).then_some(())?;
-                if is_held {
-                    return Some(Some(hit.chain));
-                }
+            let bucket = Bucket::glance(|word| words[word].load(Relaxed), key)?;
+            stamps::matches(at, bucket.seal, entry, &doubt).then_some(())?;
+            if bucket.may_have_key
+                && let Some(chain) = holder_in(words, key, &holds)?
+            {
+                return Some(Some(chain));
             }
-            if !bucket.was_full() {
+            if !bucket.was_full {
                 break;
             }
         }
@@ -205,6 +218,27 @@ impl Index {
         }
         Ok(Keys { index: self, state })
     }
+}
+
+/// [`Index::glance`], in one bucket.
+#[inline(never)]
+fn holder_in(
+    words: &[AtomicU64; 32],
+    key: u64,
+    holds: impl Fn(Hit) -> Option<bool>,
+) -> Option<Option<usize>> {
+    let copy: [u64; 32] = array::from_fn(|word| words[word].load(Relaxed));
+    let bucket: Bucket = zerocopy::transmute!(copy);
+    for (hit, word) in bucket.hits(key)? {
+        fence(Acquire);
+        let is_held = holds(hit)?;
+        // The chain is judged against this position only if the entry has kept it.
+        (words[word].load(Acquire) == hit.position).then_some(())?;
+        if is_held {
+            return Some(Some(hit.chain));
+        }
+    }
+    Some(None)
 }
 
 /// The index, under the mutex.

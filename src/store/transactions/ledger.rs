@@ -150,13 +150,18 @@ impl Books {
     /// without the mutex.
     #[inline(always)]
     pub(super) fn glance(&self, key: u64, family: Family) -> Option<Option<usize>> {
-        if !self.slots.has_records(family) {
+        if !self.slots.may_be_taken(key, family) {
             return Some(None);
         }
         let found = self.index.glance(key, |hit| {
             Some(self.slots.glance(hit.chain, hit.position)? && family.has(hit.chain))
         });
         found.map(|chain| chain.map(ChainId::slot_of_number))
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch(&self, key: u64) {
+        self.index.prefetch(key);
     }
 
     /// Changes before any key of the family is seen to be free again.
@@ -272,9 +277,8 @@ impl<'a> Ledger<'a> {
                 else {
                     continue;
                 };
-                if self.index.open(self.table.chains(), 0).newest(key, id.number())
-                    != Ok(chain.head)
-                {
+                let index = self.index.open(self.table.chains(), 0);
+                if index.has(key, id.number(), chain.head) != Ok(true) {
                     return Ok(false);
                 }
             }
@@ -423,7 +427,7 @@ impl Ledger<'_> {
     #[inline(always)]
     fn enter(&mut self, record: &Record<'_>, id: ChainId, indexing: Indexing) -> Result<()> {
         let (position, promised_bytes) = (record.position(), Mark::bytes_for(record.keys().len()));
-        if self.table.push(id, position, promised_bytes) {
+        if self.table.push(id, position, record.keys()) {
             self.segments.promise(0, promised_bytes);
         }
         let Indexing::At(spot) = indexing else { return Ok(()) };

@@ -13,6 +13,7 @@ mod reader;
 mod rebuild;
 mod stamps;
 mod table;
+mod taken;
 mod takings;
 mod waits;
 mod writer;

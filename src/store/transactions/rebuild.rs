@@ -163,7 +163,7 @@ pub(super) fn salvage(log: &Log, segments: &mut Segments<'_>, table: &mut Table<
             .map_or(ChainId::marked_by(record), |family| ChainId { xid: record.xid(), family });
         if broken.contains(&id) && record.previous() <= table.chain(id).head {
             if family.is_some() {
-                table.push(id, record.position(), Mark::bytes_for(record.keys().len()));
+                table.push(id, record.position(), record.keys());
             } else if let (KIND_MARK, Some(mark)) = (record.kind(), Mark::parse(record)) {
                 table.settle(id, &mark);
             }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 
 use super::chain::{ChainId, Family, Mark, slot_of};
+use super::taken::Taken;
 use crate::os::error::Result;
 use crate::os::lock::Peers;
 use crate::os::presence::{Presence, Signal};
@@ -103,6 +104,7 @@ struct State {
 struct Totals {
     /// For each family, at least the number of chains with records.
     chains: [AtomicU32; 2],
+    taken: [Taken; 2],
 }
 
 shareable!(Slot);
@@ -134,8 +136,9 @@ impl Slots {
     }
 
     #[inline(always)]
-    pub fn has_records(&self, family: Family) -> bool {
+    pub fn may_be_taken(&self, key: u64, family: Family) -> bool {
         self.totals.chains[family as usize].load(Acquire) != 0
+            && self.totals.taken[family as usize].may_have(key)
     }
 
     /// Whether a chain holds a position. `None` if that cannot be told without the mutex.
@@ -328,8 +331,9 @@ impl<'a> Table<'a> {
 
     /// Makes a record the head of its chain. False if it already is.
     #[inline(always)]
-    pub(super) fn push(&mut self, id: ChainId, position: u64, promised_bytes: u64) -> bool {
+    pub(super) fn push(&mut self, id: ChainId, position: u64, keys: &[u64]) -> bool {
         let (totals, chain) = (&self.memory.totals, &mut self.chains()[id.number()]);
+        keys.iter().for_each(|&key| totals.taken[id.family as usize].add(key));
         if chain.head == position {
             return false;
         }
@@ -340,7 +344,7 @@ impl<'a> Table<'a> {
         }
         chain.records += 1;
         chain.head = position;
-        self.undoing_mut(id).promised_bytes += promised_bytes;
+        self.undoing_mut(id).promised_bytes += Mark::bytes_for(keys.len());
         true
     }
 
@@ -367,8 +371,13 @@ impl<'a> Table<'a> {
         slot.stage = Stage::FREE;
         let promised =
             slot.undoing[0].promised_bytes.saturating_add(slot.undoing[1].promised_bytes);
-        for (count, _) in self.memory.totals.chains.iter().zip(had_records).filter(|pair| pair.1) {
-            count.store(count.load(Relaxed).saturating_sub(1), Release);
+        let Totals { chains, taken } = &*self.memory.totals;
+        for family in (0..2).filter(|&family| had_records[family]) {
+            let left = chains[family].load(Relaxed).saturating_sub(1);
+            chains[family].store(left, Release);
+            if left == 0 {
+                taken[family].empty();
+            }
         }
         self.state.lowest_free = self.state.lowest_free.min(slot_of(xid));
         self.raise(xid);
@@ -381,6 +390,9 @@ impl<'a> Table<'a> {
         for family in Family::ALL {
             let chains = self.chains().iter().enumerate();
             let count = chains.filter(|&(at, chain)| family.has(at) && chain.first != 0).count();
+            if count != 0 {
+                self.memory.totals.taken[family as usize].add_every_key();
+            }
             self.memory.totals.chains[family as usize].store(count as u32, Release);
         }
         let live = self.slots().iter().filter(|slot| slot.stage != Stage::FREE);

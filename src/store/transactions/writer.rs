@@ -190,6 +190,12 @@ impl Writer {
         if record.stride(record.keys.len()) as u64 > log.segment_bytes() / 2 {
             return Err(Error::new(ErrorKind::Limit, "the record is larger than half a segment"));
         }
+        // A host mostly goes through its pages in order, and four neighbours share their buckets.
+        if let (Family::Host, &[key]) = (id.family, record.keys)
+            && key % 4 == 0
+        {
+            transactions.prefetch(key.wrapping_add(4));
+        }
         let links = &mut [0; MAX_KEYS][..record.keys.len()];
         let mut ledger = loop {
             let mut ledger = transactions.lock()?;
