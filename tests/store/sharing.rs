@@ -41,6 +41,25 @@ fn a_conflict_names_the_owner_and_leaves_the_transaction_usable() {
 }
 
 #[test]
+fn a_pull_finds_each_pending_key_as_the_store_fills_empties_and_reopens() {
+    let place = Place::new();
+    let mut store = place.open();
+    for (round, count) in [1, 31, 32, 5000, 3, 40].into_iter().enumerate() {
+        let keys = (0..count).map(|key| key * 7 + round as u64);
+        log_pages(&store, keys.clone()).rollback(false).unwrap();
+        // Another transaction's end must not make these keys look free.
+        log_pages(&store, 1 << 40..(1 << 40) + 64).commit().unwrap();
+        if round % 2 == 1 {
+            drop(store);
+            store = place.open();
+        }
+        assert_eq!(pull_all(&store, Scope::Key(u64::MAX)), 0);
+        keys.for_each(|key| assert_eq!(pull_all(&store, Scope::Key(key)), 1, "key {key}"));
+        assert_eq!(pull_all(&store, Scope::Any), 0);
+    }
+}
+
+#[test]
 fn of_two_processes_that_decide_one_does_and_the_other_is_told() {
     const COUNT: usize = 200;
     let (place, wins, ready) = (Place::new(), counters::<COUNT>(), &counters::<1>()[0]);

@@ -24,15 +24,26 @@ static Savepoint *innermost;
 /* Has a GID from the moment that the store may have prepared. */
 static rescind_unfinished prepared;
 static bool is_published, is_ending;
+/* Logged early, so that by the commit another backend may have flushed it. */
+static XLogRecPtr xid_logged;
 
 static int savepoint_level(const Savepoint *savepoint) {
     return savepoint ? savepoint->level : 1;
+}
+
+static XLogRecPtr log_xid(void) {
+#if PG_VERSION_NUM < 170000
+    return LogLogicalMessage("rescind_files", "", 0, true);
+#else
+    return LogLogicalMessage("rescind_files", "", 0, true, false);
+#endif
 }
 
 static void begin(void) {
     FullTransactionId xid = GetTopFullTransactionId();
     uint64_t store_xid;
 
+    xid_logged = log_xid();
     succeeded(rescind_store_begin(store, &transaction, &store_xid), ERROR);
     publish_owner(store_xid, xid);
     is_published = true;
@@ -90,25 +101,16 @@ static void roll_back(void) {
     if (!is_inline) wake_worker();
 }
 
-static XLogRecPtr log_xid(void) {
-#if PG_VERSION_NUM < 170000
-    return LogLogicalMessage("rescind_files", "", 0, true);
-#else
-    return LogLogicalMessage("rescind_files", "", 0, true, false);
-#endif
-}
-
 static void prepare(bool may_last) {
     succeeded(rescind_transaction_records(transaction, &prepared.records), ERROR);
     if (prepared.records == 0) {
         roll_back();
         return;
     }
-    XLogRecPtr position = log_xid();
-    XLogFlush(position);
-    extend_run(position, may_last);
+    XLogFlush(xid_logged);
+    extend_run(xid_logged, may_last);
     ForceSyncCommit();
-    name_prepared(&prepared, GetTopFullTransactionId(), position);
+    name_prepared(&prepared, GetTopFullTransactionId(), xid_logged);
     succeeded(rescind_transaction_prepare(transaction, prepared.gid, prepared.gid_bytes), ERROR);
     transaction = NULL;
 }
