@@ -28,6 +28,8 @@ pub mod undo;
 #[cfg(feature = "std")]
 pub mod files;
 #[cfg(feature = "std")]
+pub mod pages;
+#[cfg(feature = "std")]
 pub mod store;
 
 #[cfg(feature = "capi")]
@@ -40,7 +42,7 @@ pub use store::handle::{open, open_async};
 
 /// The piece that every store carries. The store knows it only as a [`store::face::Piece`].
 #[cfg(feature = "std")]
-type Pieces = files::Files;
+type Pieces = pages::FilesAndPages;
 
 /// Runs the Rust examples of the README and the manual.
 #[cfg(all(doctest, feature = "std"))]

@@ -31,7 +31,7 @@ fn loose(xid: u64, what: impl std::fmt::Display) -> String {
 }
 
 /// A new name in the hold.
-pub(super) struct Held {
+pub(crate) struct Held {
     pub directory: Arc<Directory>,
     pub path: Vec<u8>,
 }
@@ -73,7 +73,7 @@ impl Drop for Unlogged<'_> {
 
 /// An open transaction's hold.
 #[derive(Default)]
-pub(super) struct Hold {
+pub(crate) struct Hold {
     names_used: u64,
     directory: Option<Arc<Directory>>,
     has_ballast: bool,

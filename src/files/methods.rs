@@ -7,7 +7,7 @@ use std::vec::Vec;
 use super::operations::batch;
 use super::operations::operation::Operation;
 use super::operations::round::Work;
-use super::piece::{Files, LazySession};
+use super::piece::{Files, LazySession, WithFiles};
 use super::undo::settle;
 use crate::ErrorKind;
 use crate::os::disk::{Errno, FileType, Open};
@@ -23,8 +23,7 @@ fn apply(
     session: &mut LazySession,
     operations: &[Operation<'_>],
 ) -> Result<()> {
-    writer.check_usable()?;
-    let (store, site) = (&files.root.store, files.origin.load(&files.root)?);
+    let (store, site) = (&files.root.store, files.site()?);
     // A failure rolls back to `start`. One operation can instead undo a skipped record from memory.
     let start = store.end();
     let savepoint = (operations.len() != 1).then(|| writer.set_savepoint(start));
@@ -45,8 +44,7 @@ fn apply(
 
 fn read(files: &Files, path: &[u8]) -> Result<Vec<u8>> {
     let (root, failed) = (&files.root, |errno| Error::io(errno, ""));
-    let found = settle::settle_entry(files.origin.load(root)?, path)?
-        .ok_or_else(|| failed(Errno::NOENT))?;
+    let found = settle::settle_entry(files.site()?, path)?.ok_or_else(|| failed(Errno::NOENT))?;
     if found.existing().map_err(failed)?.file_type != FileType::Regular {
         return Err(Error::io(Errno::INVAL, "only a regular file can be read"));
     }
@@ -62,7 +60,10 @@ impl Transaction {
     /// Does the operations in order, sharing their syncs. If one fails, none has happened, and
     /// [`Error::operation`](crate::store::Error::operation) says which it was.
     pub fn apply(&mut self, operations: &[Operation<'_>]) -> Result<()> {
-        self.with_pieces(|files, writer, session| apply(files, writer, session, operations))
+        self.with_pieces(|pieces, writer, session| {
+            writer.check_usable()?;
+            apply(pieces.files(), writer, pieces.make_way(session)?, operations)
+        })
     }
 
     /// Makes a file that must not exist, with exactly this mode, or [`DEFAULT_MODE`](super::DEFAULT_MODE).
@@ -150,7 +151,8 @@ impl Transaction {
     /// [Locks](Self::lock) a file and reads it, so that it is safe to change it by what was read.
     pub fn read(&mut self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let path = self.lock(&path).map(|()| path.as_ref().as_os_str().as_bytes())?;
-        self.with_pieces(|files, _, _| read(files, path)).map_err(|error| error.in_file(path))
+        self.with_pieces(|pieces, _, _| read(pieces.files(), path))
+            .map_err(|error| error.in_file(path))
     }
 }
 
@@ -163,12 +165,10 @@ impl Store {
     /// `Unrestored` if an inverse failed; `OutsideRoot`; `Io` if the path cannot be followed.
     pub fn settle(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().as_os_str().as_bytes();
-        let (files, store) = (self.pieces(), &self.pieces().root.store);
-        let settled = files.origin.load(&files.root).and_then(|site| {
-            match settle::settle_entry(site, path)? {
-                Some(found) if found.path.is_empty() => store.drain(files),
-                found => found.map_or(Ok(()), |found| settle::settle_beneath(site, &found)),
-            }
+        let (files, store) = (self.pieces().files(), &self.pieces().files().root.store);
+        let settled = files.site().and_then(|site| match settle::settle_entry(site, path)? {
+            Some(found) if found.path.is_empty() => store.drain(files),
+            found => found.map_or(Ok(()), |found| settle::settle_beneath(site, &found)),
         });
         settled.map_err(|error| error.in_file(path))
     }
@@ -186,7 +186,7 @@ impl Store {
     /// # Errors
     /// `NotFound` if no inverse fails there; `Io` if there is no room to keep something.
     pub fn abandon(&self, path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
-        let files = self.pieces();
-        settle::abandon(files.origin.load(&files.root)?, path.as_ref().as_os_str().as_bytes())
+        let files = self.pieces().files();
+        settle::abandon(files.site()?, path.as_ref().as_os_str().as_bytes())
     }
 }

@@ -24,17 +24,17 @@
 //! (earlier undo on the path has failed). A failed operation changes nothing, and the transaction
 //! goes on.
 
-mod copies;
+pub(crate) mod copies;
 mod hold;
 mod methods;
-mod operations;
-mod paths;
-mod piece;
-mod records;
-mod root;
-mod undo;
+pub(crate) mod operations;
+pub(crate) mod paged;
+pub(crate) mod paths;
+pub(crate) mod piece;
+pub(crate) mod records;
+pub(crate) mod root;
+pub(crate) mod undo;
 mod unsynced;
 
 pub use operations::operation::{DEFAULT_MODE, Operation};
 pub use paths::resolve::MAX_PATH_BYTES;
-pub(crate) use piece::Files;

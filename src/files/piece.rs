@@ -4,7 +4,7 @@ use std::boxed::Box;
 use std::path::Path;
 use std::vec::Vec;
 
-use super::copies::origin::Origin;
+use super::copies::origin::{Origin, Site};
 use super::hold;
 use super::operations::session::Session;
 use super::records::payload;
@@ -12,17 +12,33 @@ use super::root::Root;
 use super::undo::undoer;
 use crate::os::error::Result;
 use crate::os::home::Home;
-use crate::store::face::{Decision, Drain, Face, Holdings, Piece, Progress};
+use crate::store::face::{Decision, Drain, Face, Holdings, Piece, Progress, Writer};
 use crate::undo::Record;
 
 pub(crate) struct Files {
-    pub(super) root: Root,
-    pub(super) origin: Origin,
+    pub root: Root,
+    origin: Origin,
+}
+
+impl Files {
+    /// The caller holds no lease.
+    #[inline]
+    pub fn site(&self) -> Result<Site<'_>> {
+        self.origin.load(&self.root)
+    }
+}
+
+/// The piece that a store carries, of which file operations are one part.
+pub(crate) trait WithFiles: Piece {
+    fn files(&self) -> &Files;
+
+    /// Finishes whatever the transaction must have done before its next file operation.
+    fn make_way<'s>(&self, session: &'s mut Self::Session) -> Result<&'s mut LazySession>;
 }
 
 /// Made by a transaction's first file operation.
 #[derive(Default)]
-pub(crate) struct LazySession(pub(super) Option<Box<Session>>);
+pub(crate) struct LazySession(pub Option<Box<Session>>);
 
 impl Piece for Files {
     type Session = LazySession;
@@ -30,13 +46,18 @@ impl Piece for Files {
     fn attach(store: Face, path: &Path, is_new: bool) -> Result<Self> {
         let files = Self { root: Root::new(store, path)?, origin: Origin::default() };
         if is_new {
-            files.origin.load(&files.root)?;
+            files.site()?;
         }
         Ok(files)
     }
 
     #[inline]
-    fn sync(&self, session: &mut LazySession, decision: Option<Decision>) -> Result<()> {
+    fn sync(
+        &self,
+        _: &mut Writer,
+        session: &mut LazySession,
+        decision: Option<Decision>,
+    ) -> Result<()> {
         let Some(session) = &mut session.0 else { return Ok(()) };
         if decision == Some(Decision::Commit) {
             session.unsynced.forget_hold();
@@ -60,11 +81,11 @@ impl Piece for Files {
 
 impl Drain for Files {
     fn undo(&self, xid: u64, lowest: u64) -> Result<()> {
-        undoer::undo(self.origin.load(&self.root)?, xid, lowest)
+        undoer::undo(self.site()?, xid, lowest)
     }
 
     fn step(&self, xid: u64, budget_records: usize) -> Result<Progress> {
-        undoer::step(self.origin.load(&self.root)?, xid, budget_records)
+        undoer::step(self.site()?, xid, budget_records)
     }
 
     fn sweep(&self) -> Result<()> {

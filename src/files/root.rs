@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::vec::Vec;
 
+use super::paged::descriptor::Descriptors;
 use crate::os::disk::{Change, Disk, Fd, Io, Stat};
 use crate::os::error::{Doing, Result};
 use crate::store::face::Face;
 
-pub(super) struct Root {
+pub(crate) struct Root {
     pub store: Face,
     pub disk: Arc<dyn Disk>,
     pub is_power: bool,
@@ -17,6 +18,7 @@ pub(super) struct Root {
     pub top: (Fd, Stat),
     pub home: (Fd, Stat),
     pub born: u64,
+    pub descriptors: Descriptors,
     is_overlay: bool,
     /// Absolute, with its links unresolved: callers build paths from this one too.
     path_as_given: Vec<u8>,
@@ -30,6 +32,7 @@ impl Root {
             top: (home.root.fd, home.root_stat),
             home: (home.fd, home.stat),
             born: store.born()?,
+            descriptors: Descriptors::default(),
             is_overlay: disk.is_overlay(home.fd).doing("reading", "")?,
             path_as_given: std::path::absolute(path)
                 .unwrap_or_default()

@@ -1,7 +1,11 @@
 //! Files and directories that were changed and must be synced before the next step relies on them.
 
+use std::sync::Arc;
+use std::vec::Vec;
+
 use smallvec::SmallVec;
 
+use super::paged::descriptor::Descriptor;
 use super::paths::directories::Directory;
 use super::root::Root;
 use crate::os::disk::{Fd, FileType, Open, Reach, Stat};
@@ -21,7 +25,9 @@ struct Changed {
 }
 
 #[derive(Default)]
-pub(super) struct Unsynced {
+pub(crate) struct Unsynced {
+    /// Paged files are synced by their own descriptors, since closing another would drop locks.
+    paged: Vec<Arc<Descriptor>>,
     files: SmallVec<[Changed; 3]>,
     /// Too much was changed to sync a file at a time, or a file could not be opened.
     file_system: bool,
@@ -36,6 +42,12 @@ impl Unsynced {
     pub fn add(&mut self, root: &Root, dir: Fd, name: &[u8], stat: &Stat) -> Result<()> {
         let can_open = matches!(stat.file_type, FileType::Regular | FileType::Directory);
         self.note(root, (dir, name), (stat.device, stat.inode), can_open, false)
+    }
+
+    pub fn add_paged(&mut self, root: &Root, file: &Arc<Descriptor>) {
+        if root.is_power && !self.paged.iter().any(|other| Arc::ptr_eq(other, file)) {
+            self.paged.push(file.clone());
+        }
     }
 
     /// Notes a change to the entries of a directory.
@@ -94,6 +106,7 @@ impl Unsynced {
             self.files.retain(|changed| changed.identity.0 != root.home.1.device);
         }
         (self.file_system, self.has_names) = (false, false);
+        self.paged.drain(..).try_for_each(|paged| root.store.sync(paged.fd(), Reach::Data))?;
         self.sync_files(root)
     }
 

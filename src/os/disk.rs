@@ -130,6 +130,8 @@ pub trait Disk: Send + Sync {
     /// The first stretch at or after `offset` that is not a hole.
     fn next_data(&self, fd: Fd, offset: u64) -> Io<Option<(u64, u64)>>;
     fn sync(&self, fd: Fd, reach: Reach) -> Io<()>;
+    /// A hint, so that a later sync has less to wait for.
+    fn start_writeback(&self, _fd: Fd) {}
 
     /// A shared, writable mapping, aligned to 64 bytes. It may reach beyond the end of the file.
     fn map(&self, fd: Fd, offset: u64, size_bytes: usize) -> Io<NonNull<u8>>;

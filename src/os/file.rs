@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::disk::{Disk, Fd, Io, Open};
+use super::disk::{Disk, Errno, Fd, Io, Open};
 
 /// An open descriptor.
 pub(crate) struct File {
@@ -32,6 +32,26 @@ impl File {
         self.disk.write(self.fd, offset, bytes)
     }
 
+    /// Puts old bytes back. Zeros that were read from a hole would take space, though the change may
+    /// never have, so on a full disk it writes only the sectors that differ.
+    pub fn write_back(&self, mut offset: u64, mut bytes: &[u8]) -> Io<()> {
+        match self.write(offset, bytes) {
+            Err(Errno::NOSPC | Errno::DQUOT) => {}
+            written => return written,
+        }
+        let mut sector = [0; 512];
+        while let Some(old @ [_, ..]) =
+            bytes.split_off(..bytes.len().min(512 - offset as usize % 512))
+        {
+            let count = self.read(offset, &mut sector[..old.len()])?;
+            if sector[..count] != *old {
+                self.write(offset, old)?;
+            }
+            offset += old.len() as u64;
+        }
+        Ok(())
+    }
+
     pub fn set_size(&self, size_bytes: u64) -> Io<()> {
         self.disk.set_size(self.fd, size_bytes)
     }
@@ -43,6 +63,11 @@ impl File {
 
     pub fn punch(&self, offset: u64, size_bytes: u64) -> Io<()> {
         self.disk.punch(self.fd, offset, size_bytes)
+    }
+
+    /// Whether anyone may have a lock on any part, other than through this descriptor.
+    pub fn is_locked(&self) -> bool {
+        self.disk.is_locked(self.fd, 0, i64::MAX as u64) == Ok(true)
     }
 
     pub fn map(&self, offset: u64, size_bytes: usize) -> Io<Mapping> {

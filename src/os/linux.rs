@@ -205,6 +205,11 @@ impl Disk for Linux {
         }
     }
 
+    fn start_writeback(&self, fd: Fd) {
+        // SAFETY: it takes no pointer. A failed write is reported by the next sync.
+        unsafe { libc::sync_file_range(fd, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    }
+
     fn is_locked(&self, fd: Fd, first_byte: u64, count: u64) -> Io<bool> {
         Ok(byte_lock(fd, libc::F_OFD_GETLK, libc::F_WRLCK, first_byte, count)? != libc::F_UNLCK)
     }

@@ -69,6 +69,12 @@ impl Engine {
         })
     }
 
+    /// Writes a prepared transaction's commit. Gives what [`finish_commit`](Self::finish_commit) needs.
+    pub fn decide_to_commit(&self, gid: &[u8]) -> Result<(u64, u64, Option<Session>)> {
+        let session = self.pieces.adopt(gid)?;
+        self.transactions().decide(gid, true).map(|(xid, decided)| (xid, decided, session))
+    }
+
     /// Makes a written commit durable, if `decided` says that it is not, and clears up after it.
     #[inline]
     pub fn finish_commit(

@@ -4,15 +4,15 @@
 //! the crate's root says which type that is.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::vec::Vec;
 
 pub(crate) use super::recovery::Holdings;
 pub(crate) use super::tasks::{Drain, Progress};
 pub(crate) use super::transactions::{
-    Appended, Blocked, FIRST_FILE_KIND, Family, Lease, Leasing, Need, Owner, Reader, Writer,
+    Appended, Blocked, FIRST_FILE_KIND, Family, Lease, Leasing, Need, Owner, Reader, Stage, Writer,
 };
-use super::transactions::{ChainId, Stage, Transactions};
+use super::transactions::{ChainId, Transactions};
 use crate::ErrorKind;
 use crate::os::disk::{Fd, Reach};
 use crate::os::error::{Doing, Error, Result};
@@ -43,7 +43,17 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
     fn attach(store: Face, root: &Path, is_new: bool) -> Result<Self>;
 
     /// Makes the transaction's changes so far durable.
-    fn sync(&self, session: &mut Self::Session, decision: Option<Decision>) -> Result<()>;
+    fn sync(
+        &self,
+        writer: &mut Writer,
+        session: &mut Self::Session,
+        decision: Option<Decision>,
+    ) -> Result<()>;
+
+    /// For a prepared transaction that is about to commit, the session that `ended` needs, if any.
+    fn adopt(&self, _gid: &[u8]) -> Result<Option<Self::Session>> {
+        Ok(None)
+    }
 
     /// Removes what a transaction kept for its undo, now that it has committed or has nothing to
     /// undo. The session is missing if the transaction was prepared.
@@ -57,13 +67,14 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
 pub(crate) struct Face {
     home: Arc<Home>,
     transactions: Arc<Transactions>,
+    at_the_gate: Mutex<()>,
 }
 
 const FAMILY: Family = Family::Files;
 
 impl Face {
     pub(super) fn new(home: Arc<Home>, transactions: Arc<Transactions>) -> Self {
-        Self { home, transactions }
+        Self { home, transactions, at_the_gate: Mutex::new(()) }
     }
 
     pub fn home(&self) -> &Home {
@@ -108,8 +119,9 @@ impl Face {
         self.transactions.log.sync(fd, reach)
     }
 
-    /// Runs `work` while no other process does, and none opens or closes the store.
+    /// Runs `work` while no other caller does, and no process opens or closes the store.
     pub fn exclusively<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _one_thread = self.at_the_gate.lock().unwrap_or_else(PoisonError::into_inner);
         let gate = &self.transactions.presence.gate;
         let result = gate.take().and_then(|()| work());
         gate.release().and(result)
@@ -127,6 +139,36 @@ impl Face {
 
     pub fn unfinished(&self) -> Result<Vec<u64>> {
         Ok(self.transactions.lock()?.table.xids())
+    }
+
+    /// The unfinished transactions. One whose process has died may still show as open.
+    pub fn stages(&self) -> Result<Vec<(u64, Stage)>> {
+        let table = &mut self.transactions.lock()?.table;
+        Ok(table.xids().into_iter().map(|xid| (xid, table.stage(xid))).collect())
+    }
+
+    pub fn prepared_as(&self, gid: &[u8]) -> Result<Option<u64>> {
+        self.transactions.lock()?.xid_of(gid)
+    }
+
+    /// False only if no unfinished transaction has announced the key. It takes no lock.
+    pub fn may_be_announced(&self, key: u64) -> bool {
+        self.transactions.may_be_taken(key, FAMILY)
+    }
+
+    /// Its holder waits for no key and no lease.
+    pub fn latch(&self, key: u64) -> Result<impl Sized> {
+        self.transactions.latch(key)
+    }
+
+    /// A transaction of the piece's own.
+    pub fn begin(&self) -> Result<Writer> {
+        Writer::begin(&self.transactions)
+    }
+
+    /// Frees the slot of such a transaction, at the position that its commit gave.
+    pub fn finish(&self, xid: u64, decided: u64) -> Result<()> {
+        self.transactions.finish(xid, decided)
     }
 
     /// The prepared and the aborted transactions that have records.
@@ -166,7 +208,7 @@ impl Face {
         position: u64,
     ) -> Result<()> {
         let position = writer.begin_rollback_to(position)?;
-        piece.sync(session, None)?;
+        piece.sync(writer, session, None)?;
         super::tasks::undo(&self.transactions, piece, writer.xid(), position)
     }
 }

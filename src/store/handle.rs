@@ -166,8 +166,8 @@ impl Store {
     /// `NotFound` if none has that GID, as when another caller has just finished it;
     /// `OutcomeUnknown`.
     pub fn commit_prepared(&self, gid: &[u8]) -> Result<()> {
-        let (xid, decided) = self.engine.transactions().decide(gid, true)?;
-        self.engine.finish_commit(xid, Some(decided), None)
+        let (xid, decided, session) = self.engine.decide_to_commit(gid)?;
+        self.engine.finish_commit(xid, Some(decided), session)
     }
 
     /// Aborts a prepared transaction. `wait` is as in [`Transaction::rollback`].
@@ -186,7 +186,8 @@ impl Store {
         if wait { engine.undo_or_defer(xid) } else { Ok(()) }
     }
 
-    fn for_task(&self) -> Self {
+    /// Another handle, which does not stop the worker when it goes.
+    pub(crate) fn for_task(&self) -> Self {
         Self { engine: self.engine.clone(), owns_worker: false }
     }
 
@@ -219,8 +220,9 @@ impl Store {
     /// [`commit_prepared`](Self::commit_prepared). It shares its sync as a commit does.
     pub fn commit_prepared_async(&self, gid: &[u8]) -> Task<()> {
         let (gid, decider, finisher) = (gid.to_vec(), self.engine.clone(), self.engine.clone());
-        let decide = move || decider.transactions().decide(&gid, true);
-        let finish = move |(xid, decided)| finisher.finish_commit(xid, Some(decided), None);
+        let decide = move || decider.decide_to_commit(&gid);
+        let finish =
+            move |(xid, decided, session)| finisher.finish_commit(xid, Some(decided), session);
         self.engine.queued(|queue| queue.submit_in_two(None, decide, finish))
     }
 

@@ -61,7 +61,9 @@ impl Work {
     #[inline]
     fn commit(&mut self, engine: &Engine) -> Result<WrittenCommit> {
         let written = (self.writer.check_usable())
-            .and_then(|()| engine.pieces.sync(&mut self.session, Some(Decision::Commit)))
+            .and_then(|()| {
+                engine.pieces.sync(&mut self.writer, &mut self.session, Some(Decision::Commit))
+            })
             .and_then(|()| patience::within(self.timeout, || self.writer.commit()));
         let decided = written.inspect_err(|_| self.abort(engine, true))?;
         Ok(WrittenCommit {
@@ -74,7 +76,7 @@ impl Work {
     /// Writes the prepare record, and returns the position that must be durable.
     fn prepare(&mut self, engine: &Engine, gid: &[u8]) -> Result<u64> {
         self.writer.check_usable()?;
-        engine.pieces.sync(&mut self.session, Some(Decision::Prepare))?;
+        engine.pieces.sync(&mut self.writer, &mut self.session, Some(Decision::Prepare))?;
         let end = patience::within(self.timeout, || self.writer.prepare(gid))?;
         self.session = Session::default();
         Ok(end)

@@ -17,10 +17,11 @@ LAYERS = [
     "store/tasks",
     "store",
     "files",
+    "pages",
     "ffi",
 ]
 # The core keeps some types in two files.
-WITHOUT_CIRCLES = ("os", "store", "files")
+WITHOUT_CIRCLES = ("os", "store", "files", "pages")
 
 
 def name_of(file):
@@ -54,11 +55,12 @@ def main():
     graph, faults = {}, []
     for module, file in modules.items():
         layer = layer_of(module)
+        is_piece = module.startswith(("files", "pages"))
         imports = set(imports_of(module, file, modules)) - {module, ""}
         for other in imports if layer is not None else []:
             if (layer_of(other) or 0) > layer:
                 faults.append(f"{module} uses {other}, which is above it")
-            if module.startswith("files") and other.startswith("store/") and other != "store/face":
+            if is_piece and other.startswith("store/") and other != "store/face":
                 faults.append(f"{module} reaches past the store's face, to {other}")
         if module.startswith(WITHOUT_CIRCLES):
             children = {other for other in modules if other.rpartition("/")[0] == module}

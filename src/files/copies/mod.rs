@@ -1,4 +1,4 @@
 //! Roots that were copied with file operations unfinished.
 
-pub(super) mod origin;
+pub(crate) mod origin;
 mod translate;

@@ -52,7 +52,7 @@ impl Translations {
 
 /// A root in which every pending record's files are known.
 #[derive(Clone, Copy)]
-pub(in crate::files) struct Site<'r> {
+pub(crate) struct Site<'r> {
     pub root: &'r Root,
     translations: &'r Translations,
 }
@@ -80,7 +80,7 @@ impl Site<'_> {
 }
 
 #[derive(Default)]
-pub(in crate::files) struct Origin {
+pub(crate) struct Origin {
     translations: OnceLock<Translations>,
     loading: Mutex<()>,
 }

@@ -17,6 +17,7 @@ use crate::ErrorKind;
 use crate::files::paths::directories::{Directories, Directory};
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Likeness, Place};
+use crate::files::records::paged::Paged;
 use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::os::disk::{Errno, FileType, Io, Open, Stat};
@@ -29,7 +30,7 @@ use crate::undo::Record;
 /// One record's numbers in this copy. Those of a file that was not found are the record's own.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(in crate::files) struct Translation {
+pub(crate) struct Translation {
     pub position: u64,
     pub xid: u64,
     /// Each key here, or 0, and the record's own.
@@ -167,7 +168,7 @@ impl Tree<'_> {
             now[at] = self.file(place.path)?;
         }
         let before = match (inverse, now) {
-            (Inverse::Value(_) | Inverse::Lock(..), now) => now,
+            (Inverse::Value(_) | Inverse::Lock(..) | Inverse::Paged(_), now) => now,
             (Inverse::Move(..), [Some(moved), None] | [None, Some(moved)]) => [Some(moved), None],
             (Inverse::Exchange(_, were, likeness), [Some(first), Some(second)]) => {
                 let verdict = match was_made {
@@ -197,6 +198,9 @@ impl Tree<'_> {
         }
         if let Inverse::Share(path) = inverse {
             keys.extend(self.directory(path)?.map(|shared| keys::share(shared.key, record.xid())));
+        }
+        if let (Inverse::Paged(paged), &[file_key @ 1..=u64::MAX]) = (inverse, &keys[..]) {
+            keys = keys::paged(&Paged { file_key, ..*paged }, record.xid()).to_vec();
         }
         // A record lists the keys of its names and then those of its files, each in order.
         for (pair, (here, &own)) in

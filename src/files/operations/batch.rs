@@ -15,7 +15,7 @@ use crate::os::error::Result;
 use crate::os::patience;
 
 /// Does the operations, or stops at one that fails. The caller then takes back the others.
-pub(in crate::files) fn run(work: &mut Work<'_>, operations: &[Operation<'_>]) -> Result<()> {
+pub(crate) fn run(work: &mut Work<'_>, operations: &[Operation<'_>]) -> Result<()> {
     work.session.unsynced.in_bulk = operations.len() >= BULK;
     let mut round = Round::new(operations.len() == 1);
     let added = operations.iter().enumerate().try_for_each(|(index, operation)| {

@@ -1,11 +1,12 @@
 //! Doing file operations: planning each into steps, logging those, and carrying them out.
 
-pub(super) mod batch;
+pub(crate) mod batch;
+mod claims;
 mod names;
-pub(super) mod operation;
+pub(crate) mod operation;
 mod planner;
-pub(super) mod round;
-pub(super) mod session;
+pub(crate) mod round;
+pub(crate) mod session;
 mod staging;
 mod step;
 mod values;

@@ -99,18 +99,29 @@ impl Guard<'_> {
         if self.round.touches(directory) {
             return Err(Stop::Round);
         }
-        self.writer.watch(keys::any_share(directory));
+        self.exclude(directory, |xid| [keys::share(directory, xid)])
+    }
+
+    /// Stops if another transaction has one of its `stakes` in a directory or a paged file.
+    fn exclude<const N: usize>(
+        &mut self,
+        whole: u64,
+        stakes: impl Fn(u64) -> [u64; N],
+    ) -> Result<(), Stop> {
+        let store = &self.site.root.store;
+        self.writer.watch(keys::any_share(whole));
+        if !store.may_be_announced(keys::any_share(whole)) {
+            return Ok(());
+        }
         let mut owners = smallvec![];
-        for xid in
-            self.site.root.store.unfinished()?.into_iter().filter(|&xid| xid != self.writer.xid())
-        {
-            let share = keys::share(directory, xid);
-            match self.site.owner(share, None)? {
-                Some((owner, _)) if owner.is_aborted => return Err(Stop::Settle(share)),
+        let others = store.unfinished()?.into_iter().filter(|&xid| xid != self.writer.xid());
+        for stake in others.flat_map(stakes) {
+            match self.site.owner(stake, None)? {
+                Some((owner, _)) if owner.is_aborted => return Err(Stop::Settle(stake)),
                 owner => owners.extend(owner.map(|(owner, _)| owner.xid)),
             }
         }
-        if owners.is_empty() { Ok(()) } else { Err(blocked(directory, owners)) }
+        if owners.is_empty() { Ok(()) } else { Err(blocked(whole, owners)) }
     }
 }
 
@@ -130,12 +141,15 @@ impl Planner<'_, '_, '_> {
         })
     }
 
-    /// The identity and key of an entry that is about to change. A directory is needed alone.
+    /// The identity and key of an entry that is about to change. It is needed whole, with all
+    /// that lies beneath it and all its pages.
     pub fn claim(&mut self, found: &mut Found) -> Result<(Identity, u64), Stop> {
         let (root, stat) = (self.root, found.existing()?);
         let key = keys::inode(root, &stat);
-        if stat.file_type == FileType::Directory {
-            self.guard.exclude_others(key)?;
+        match stat.file_type {
+            FileType::Directory => self.guard.exclude_others(key)?,
+            FileType::Regular => self.guard.exclude(key, |xid| keys::stakes(key, xid))?,
+            _ => {}
         }
         let stat = *found.stat.insert(root.lasting_stat(found.parent.fd, found.name(), stat)?);
         if keys::inode(root, &stat) != key {

@@ -30,7 +30,7 @@ use crate::undo::{NewRecord, Record};
 const ROUND_BYTES: usize = 8 << 20;
 
 /// An open transaction, at work in a root.
-pub(in crate::files) struct Work<'w> {
+pub(crate) struct Work<'w> {
     pub site: Site<'w>,
     pub writer: &'w mut Writer,
     pub session: &'w mut Session,
@@ -84,27 +84,13 @@ impl<'a> Round<'a> {
 
     /// Shares the directories above the entries, and logs the step. False if its plan is out of date.
     pub fn take(&mut self, work: &mut Work<'_>, entries: &[Found], step: Step<'a>) -> Result<bool> {
-        let xid = work.writer.xid();
         for found in entries {
-            memory::grow_map(
-                &mut self.keys,
-                if self.is_single { 0 } else { found.ancestors.len() },
-            )?;
-            for &(directory, length) in &found.ancestors {
-                let key = keys::share(directory, xid);
-                if work.site.root.store.owner(key, Some(xid))?.is_none() {
-                    let (kind, payload) = Inverse::Share(&found.path[..length]).encode();
-                    let share =
-                        NewRecord { kind, flags: 0, offset: 0, keys: &[key], payload: &payload };
-                    if work
-                        .writer
-                        .append_watched(share, Some(&[keys::any_share(directory)]), |_| false)?
-                        .is_none()
-                    {
-                        return Ok(false);
-                    }
-                }
-                if !self.is_single {
+            if !work.share_ancestors(found)? {
+                return Ok(false);
+            }
+            if !self.is_single {
+                memory::grow_map(&mut self.keys, found.ancestors.len())?;
+                for &(directory, _) in &found.ancestors {
                     self.keys.entry(directory).or_insert(false);
                 }
             }
@@ -210,9 +196,26 @@ fn ballast(step: &Step<'_>, inverse: &Inverse<'_>) -> (u32, u64) {
 }
 
 impl Work<'_> {
+    /// False if the plan is out of date.
+    pub fn share_ancestors(&mut self, found: &Found) -> Result<bool> {
+        let xid = self.writer.xid();
+        for &(directory, length) in &found.ancestors {
+            let (key, announced) = (keys::share(directory, xid), [keys::any_share(directory)]);
+            if self.site.root.store.owner(key, Some(xid))?.is_none() {
+                let (kind, payload) = Inverse::Share(&found.path[..length]).encode();
+                let share =
+                    NewRecord { kind, flags: 0, offset: 0, keys: &[key], payload: &payload };
+                if self.writer.append_watched(share, Some(&announced), |_| false)?.is_none() {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// A record may reach the disk as soon as it is appended, so the names that it speaks of must
     /// be there first.
-    pub(super) fn sync_names(&mut self) -> Result<()> {
+    pub fn sync_names(&mut self) -> Result<()> {
         let unsynced = &mut self.session.unsynced;
         if unsynced.has_names { unsynced.sync(self.site.root) } else { Ok(()) }
     }

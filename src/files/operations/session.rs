@@ -7,7 +7,7 @@ use crate::files::unsynced::Unsynced;
 use crate::os::error::{DIRECTORY, Result};
 
 #[derive(Default)]
-pub(in crate::files) struct Session {
+pub(crate) struct Session {
     pub directories: Directories,
     pub unsynced: Unsynced,
     pub hold: Hold,

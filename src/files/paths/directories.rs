@@ -14,7 +14,7 @@ use crate::os::file::File;
 
 const KEPT: usize = 4;
 
-pub(in crate::files) struct Directory {
+pub(crate) struct Directory {
     /// `None` for the root and `.rescind`, which the store holds open.
     _file: Option<File>,
     pub fd: Fd,
@@ -52,7 +52,7 @@ impl Directory {
 
 /// A kept descriptor pins its inode number, so an equal number means the same directory.
 #[derive(Default)]
-pub(in crate::files) struct Directories {
+pub(crate) struct Directories {
     root: Option<Arc<Directory>>,
     home: Option<Arc<Directory>>,
     kept: SmallVec<[Arc<Directory>; KEPT]>,

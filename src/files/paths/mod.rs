@@ -1,5 +1,5 @@
 //! From paths to directory entries and keys.
 
-pub(super) mod directories;
-pub(super) mod keys;
-pub(super) mod resolve;
+pub(crate) mod directories;
+pub(crate) mod keys;
+pub(crate) mod resolve;

@@ -24,7 +24,7 @@ pub const MAX_PATH_BYTES: usize = 4095;
 const MOST_LINKS: u32 = 40;
 
 /// Why planning cannot go on as it is.
-pub(in crate::files) enum Stop {
+pub(crate) enum Stop {
     /// An aborted transaction has this key.
     Settle(u64),
     /// Earlier operations of the batch must be carried out first.
@@ -50,7 +50,7 @@ impl From<Errno> for Stop {
 
 /// How a path ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::files) enum Ending {
+pub(crate) enum Ending {
     Name,
     Slash,
     Dot,
@@ -58,7 +58,7 @@ pub(in crate::files) enum Ending {
 }
 
 /// A directory entry, which may not exist.
-pub(in crate::files) struct Found {
+pub(crate) struct Found {
     pub parent: Arc<Directory>,
     /// Empty for the root.
     pub path: Vec<u8>,
@@ -103,12 +103,12 @@ impl Found {
     }
 }
 
-pub(in crate::files) fn outside(cause: &'static str) -> Error {
+pub(crate) fn outside(cause: &'static str) -> Error {
     Error::new(ErrorKind::OutsideRoot, cause)
 }
 
 /// The part of a path that is relative to the root.
-pub(in crate::files) fn beneath_root<'p>(root: &Root, path: &'p [u8]) -> Result<&'p [u8], Error> {
+pub(crate) fn beneath_root<'p>(root: &Root, path: &'p [u8]) -> Result<&'p [u8], Error> {
     if !path.starts_with(b"/") {
         return Ok(path);
     }
@@ -122,7 +122,7 @@ pub(in crate::files) fn beneath_root<'p>(root: &Root, path: &'p [u8]) -> Result<
 }
 
 /// With `follow`, a link at the end is followed too.
-pub(in crate::files) fn resolve(
+pub(crate) fn resolve(
     root: &Root,
     directories: &mut Directories,
     path: &[u8],
@@ -184,7 +184,7 @@ pub(in crate::files) fn resolve(
     Ok(Found { parent, path, stat, ending, ancestors })
 }
 
-pub(in crate::files) fn check_text(path: &[u8]) -> Result<(), Error> {
+pub(crate) fn check_text(path: &[u8]) -> Result<(), Error> {
     match path.len() {
         0 => Err(Error::io(Errno::NOENT, "")),
         length if length > MAX_PATH_BYTES => Err(Error::io(Errno::NAMETOOLONG, "")),

@@ -4,50 +4,14 @@ use std::slice::{from_mut, from_ref};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::os::disk::{Disk, Fd, FileType, Stat};
-use crate::os::error::DIRECTORY;
-
-/// Which file this is. The number alone is not enough: file systems reuse them at once.
-#[derive(Clone, Copy, Debug, Default)]
-pub(in crate::files) struct Identity {
-    inode: u64,
-    born: u64,
-    generation: u64,
-    pub is_directory: bool,
-    /// The transaction made it.
-    pub is_new: bool,
-}
-
-impl Identity {
-    pub fn of(disk: &dyn Disk, dir: Fd, name: &[u8], stat: &Stat) -> Self {
-        let (generation, is_directory) =
-            (disk.generation(dir, name), stat.file_type == FileType::Directory);
-        Self { inode: stat.inode, born: stat.born, generation, is_directory, is_new: false }
-    }
-
-    pub fn is(&self, other: &Self) -> bool {
-        let unknown = self.generation == 0 || other.generation == 0;
-        (self.inode, self.born) == (other.inode, other.born)
-            && (unknown || self.generation == other.generation)
-    }
-
-    pub fn may_be(&self, stat: &Stat) -> bool {
-        (self.inode, self.born) == (stat.inode, stat.born)
-    }
-
-    pub fn numbers(&self) -> [u64; 3] {
-        [self.inode, self.born, self.generation]
-    }
-
-    pub fn with_numbers(self, [inode, born, generation]: [u64; 3]) -> Self {
-        Self { inode, born, generation, ..self }
-    }
-}
+use super::paged::{Paged, Part};
+pub(crate) use super::place::{Identity, Place};
+use crate::os::disk::{FileType, Stat};
 
 /// What tells an exchange's two files apart in a copy of the root, where identities are new.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(in crate::files) struct Likeness {
+pub(crate) struct Likeness {
     /// The hash of the first file's contents, or 0.
     pub first_contents: u64,
     /// These are the second file's.
@@ -80,30 +44,9 @@ impl Likeness {
     }
 }
 
-/// A directory entry, by its path from the root at the time, with no links in it.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::files) struct Place<'a> {
-    pub parent_inode: u64,
-    pub path: &'a [u8],
-}
-
-impl<'a> Place<'a> {
-    /// The directory's path, empty for the root, and the name.
-    pub fn split(&self) -> (&'a [u8], &'a [u8]) {
-        match self.path.iter().rposition(|&byte| byte == b'/') {
-            Some(slash) => (&self.path[..slash], &self.path[slash + 1..]),
-            None => (b"", self.path),
-        }
-    }
-
-    pub fn is_in_hold(&self) -> bool {
-        self.path.strip_prefix(DIRECTORY.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"))
-    }
-}
-
 /// What an inode was like. Every such record restores the mode, which most changes can affect.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::files) struct Value<'a> {
+pub(crate) struct Value<'a> {
     pub place: Place<'a>,
     pub identity: Identity,
     pub mode: u32,
@@ -115,7 +58,7 @@ pub(in crate::files) struct Value<'a> {
 
 /// A file's size and time, and one stretch of it: `bytes`, or else a hole.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::files) struct Contents<'a> {
+pub(crate) struct Contents<'a> {
     pub size_bytes: u64,
     pub modified: (i64, u32),
     pub offset: u64,
@@ -124,7 +67,7 @@ pub(in crate::files) struct Contents<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::files) enum Inverse<'a> {
+pub(crate) enum Inverse<'a> {
     /// Undoes nothing: while it is pending, no other transaction may change this directory.
     Share(&'a [u8]),
     Value(Value<'a>),
@@ -136,6 +79,7 @@ pub(in crate::files) enum Inverse<'a> {
     Scratch(Place<'a>),
     /// Undoes nothing: the transaction has the file there, or if there is none the name.
     Lock(Place<'a>, Option<Identity>),
+    Paged(Paged<'a>),
 }
 
 impl Value<'_> {
@@ -171,6 +115,7 @@ impl<'a> Inverse<'a> {
                 from_ref(place)
             }
             Self::Move(places, _) | Self::Exchange(places, ..) => places,
+            Self::Paged(paged) => from_ref(&paged.place),
         }
     }
 
@@ -180,6 +125,7 @@ impl<'a> Inverse<'a> {
             Self::Value(Value { identity, .. }) | Self::Move(_, identity) => from_ref(identity),
             Self::Exchange(_, identities, _) => identities,
             Self::Lock(_, identity) => identity.as_slice(),
+            Self::Paged(paged) => from_ref(&paged.identity),
         }
     }
 
@@ -191,6 +137,7 @@ impl<'a> Inverse<'a> {
             Self::Move(places, identity) => (places, from_mut(identity)),
             Self::Exchange(places, identities, _) => (places, identities),
             Self::Lock(place, identity) => (from_mut(place), identity.as_mut_slice()),
+            Self::Paged(Paged { place, identity, .. }) => (from_mut(place), from_mut(identity)),
         }
     }
 
@@ -198,6 +145,7 @@ impl<'a> Inverse<'a> {
     pub fn path(&self) -> &'a [u8] {
         match *self {
             Self::Share(path) => path,
+            Self::Paged(paged) => paged.place.path,
             Self::Value(Value { place, .. }) | Self::Scratch(place) | Self::Lock(place, _) => {
                 place.path
             }
@@ -218,8 +166,11 @@ impl<'a> Inverse<'a> {
 
     /// Whether another record on the same key, or beneath it, must wait until this one is durable.
     pub fn needs_order(&self) -> bool {
-        !matches!(self, Self::Share(_) | Self::Value(_) | Self::Lock(..))
-            || self.is_about_directory()
+        match self {
+            Self::Paged(paged) => matches!(paged.part, Part::Duty),
+            Self::Share(_) | Self::Value(_) | Self::Lock(..) => self.is_about_directory(),
+            _ => true,
+        }
     }
 
     pub fn contents(&self) -> Option<Contents<'a>> {
@@ -228,7 +179,7 @@ impl<'a> Inverse<'a> {
 
     /// Whether its record has the keys of its names, and not only those of its files.
     pub fn takes_names(&self) -> bool {
-        !matches!(self, Self::Share(_) | Self::Value(_) | Self::Lock(_, Some(_)))
+        !matches!(self, Self::Share(_) | Self::Value(_) | Self::Lock(_, Some(_)) | Self::Paged(_))
     }
 
     /// Where its undo leaves a file that the transaction had made.
@@ -249,6 +200,10 @@ impl<'a> Inverse<'a> {
             Self::Exchange(..) => "replace",
             Self::Scratch(_) => "scratch",
             Self::Lock(..) => "lock",
+            Self::Paged(Paged { part: Part::Duty, .. }) => "guard",
+            Self::Paged(Paged { part: Part::Share, .. }) => "share",
+            Self::Paged(Paged { part: Part::Size { .. }, .. }) => "size",
+            Self::Paged(Paged { part: Part::Image(_), .. }) => "page",
         }
     }
 }

@@ -1,4 +1,6 @@
 //! File records, and their bytes.
 
-pub(super) mod inverse;
-pub(super) mod payload;
+pub(crate) mod inverse;
+pub(crate) mod paged;
+pub(crate) mod payload;
+pub(crate) mod place;

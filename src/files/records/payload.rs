@@ -5,6 +5,7 @@ use std::vec::Vec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::inverse::{Contents, Identity, Inverse, Place, Value};
+use super::paged::{Guard, Image, Paged, Part, Shape};
 use crate::os::error::{Error, Result};
 use crate::store::face::FIRST_FILE_KIND;
 use crate::undo::Record;
@@ -15,16 +16,20 @@ const MOVE: u16 = FIRST_FILE_KIND + 2;
 const EXCHANGE: u16 = FIRST_FILE_KIND + 3;
 const SCRATCH: u16 = FIRST_FILE_KIND + 4;
 const LOCK: u16 = FIRST_FILE_KIND + 5;
+const PAGED_DUTY: u16 = FIRST_FILE_KIND + 6;
+const PAGED_SHARE: u16 = FIRST_FILE_KIND + 7;
+const PAGED_SIZE: u16 = FIRST_FILE_KIND + 8;
+const PAGED_IMAGE: u16 = FIRST_FILE_KIND + 9;
 
 /// The `offset` of a record whose contents were cut off, so that ballast took their space.
-pub(in crate::files) const HAS_BALLAST: u32 = 1;
+pub(crate) const HAS_BALLAST: u32 = 1;
 
 const HAS_OWNER: u8 = 1;
 const HAS_XATTR: u8 = 2;
 const HAD_XATTR: u8 = 4;
 const HAS_CONTENTS: u8 = 8;
 
-pub(in crate::files) fn decode<'a>(record: &Record<'a>) -> Result<Inverse<'a>> {
+pub(crate) fn decode<'a>(record: &Record<'a>) -> Result<Inverse<'a>> {
     Inverse::parse(record.kind(), record.payload())
         .ok_or_else(|| Error::damaged("a file record is malformed", "log"))
 }
@@ -32,8 +37,11 @@ pub(in crate::files) fn decode<'a>(record: &Record<'a>) -> Result<Inverse<'a>> {
 impl<'a> Inverse<'a> {
     /// The record's kind and payload.
     pub fn encode(&self) -> (u16, Vec<u8>) {
-        let stretch_bytes = self.contents().map_or(0, |contents| contents.bytes.len());
-        let mut out = Encoder(Vec::with_capacity(192 + stretch_bytes));
+        let stretch_bytes = match self {
+            Self::Paged(Paged { part: Part::Image(image), .. }) => image.bytes.len(),
+            _ => self.contents().map_or(0, |contents| contents.bytes.len()),
+        };
+        let mut out = Encoder(Vec::with_capacity(256 + stretch_bytes));
         for place in self.places() {
             out.put(place.parent_inode).bytes(place.path);
         }
@@ -46,6 +54,7 @@ impl<'a> Inverse<'a> {
             }
             Self::Scratch(_) => (SCRATCH, &mut out),
             Self::Lock(_, identity) => (LOCK, identity.iter().fold(&mut out, Encoder::identity)),
+            Self::Paged(paged) => (out.paged(paged), &mut out),
         };
         (kind, out.0)
     }
@@ -66,6 +75,7 @@ impl<'a> Inverse<'a> {
                 from.place()?,
                 if from.0.is_empty() { None } else { Some(from.identity()?) },
             ),
+            PAGED_DUTY..=PAGED_IMAGE => Self::Paged(from.paged(kind)?),
             _ => return None,
         };
         from.0.is_empty().then_some(inverse)
@@ -88,6 +98,24 @@ impl Encoder {
     fn identity(&mut self, identity: &Identity) -> &mut Self {
         let flags = u8::from(identity.is_directory) | u8::from(identity.is_new) << 1;
         self.put(identity.numbers()).put(flags)
+    }
+
+    /// Gives the kind.
+    fn paged(&mut self, paged: &Paged<'_>) -> u16 {
+        let Paged { identity, file_key, shape, token, part, .. } = paged;
+        let guard = shape.guard.map_or([0; 2], |guard| guard.offsets().map(|offset| offset as u16));
+        self.identity(identity).put(*file_key).put(shape.page_bytes as u32).put(guard).put(*token);
+        match *part {
+            Part::Duty => PAGED_DUTY,
+            Part::Share => PAGED_SHARE,
+            Part::Size { before_bytes, base_bytes } => {
+                (PAGED_SIZE, self.put([before_bytes, base_bytes])).0
+            }
+            Part::Image(Image { number, length, bytes, base_bytes }) => {
+                self.put([number, base_bytes.unwrap_or(u64::MAX)]).put(length as u32).bytes(bytes);
+                PAGED_IMAGE
+            }
+        }
     }
 
     fn value(&mut self, value: &Value<'_>) -> &mut Self {
@@ -145,6 +173,30 @@ impl<'a> Decoder<'a> {
 
     fn size(&mut self) -> Option<u64> {
         self.take().filter(|&size| i64::try_from(size).is_ok())
+    }
+
+    fn paged(&mut self, kind: u16) -> Option<Paged<'a>> {
+        let (place, identity, file_key) = (self.place()?, self.identity()?, self.take()?);
+        let page_bytes = self.take::<u32>()? as usize;
+        let guard = match self.take::<[u16; 2]>()? {
+            [0, 0] => None,
+            [offset, spare] => Some(Guard::new(offset.into(), spare.into()).ok()?),
+        };
+        let (shape, token) = (Shape::new(page_bytes, guard).ok()?, self.take()?);
+        let part = match kind {
+            PAGED_DUTY => Part::Duty,
+            PAGED_SHARE => Part::Share,
+            PAGED_SIZE => Part::Size { before_bytes: self.size()?, base_bytes: self.size()? },
+            _ => {
+                let (number, base_bytes) = (self.size()?, self.take::<u64>()?);
+                let (length, bytes) = (self.take::<u32>()? as usize, self.bytes()?);
+                i64::try_from(number.checked_mul(shape.page_bytes)?).ok()?;
+                (length <= page_bytes && [0, length].contains(&bytes.len())).then_some(())?;
+                let base_bytes = (base_bytes != u64::MAX).then_some(base_bytes);
+                Part::Image(Image { number, length, bytes, base_bytes })
+            }
+        };
+        Some(Paged { place, identity, file_key, shape, token, part })
     }
 
     fn value(&mut self) -> Option<Value<'a>> {

@@ -1,6 +1,7 @@
 //! Taking file operations back.
 
 mod abandon;
-pub(super) mod restore;
-pub(super) mod settle;
-pub(super) mod undoer;
+pub(crate) mod pages;
+pub(crate) mod restore;
+pub(crate) mod settle;
+pub(crate) mod undoer;

@@ -75,7 +75,7 @@ const REPLACED: &str = "another program has replaced the file";
 const REMOVED: &str = "another program has removed the file";
 
 /// What was found done is noted as unsynced too: whoever did it may have died before its sync.
-pub(in crate::files) fn restore(
+pub(crate) fn restore(
     root: &Root,
     directories: &mut Directories,
     unsynced: &mut Unsynced,
@@ -244,24 +244,5 @@ fn restore_contents(
     if contents.hole_bytes != 0 {
         disk.punch(file.fd, contents.offset, contents.hole_bytes)?;
     }
-    match file.write(contents.offset, contents.bytes) {
-        Err(Errno::NOSPC | Errno::DQUOT) => {
-            write_differences(&file, contents.offset, contents.bytes)
-        }
-        written => written,
-    }
-}
-
-/// Zeros that were read from a hole would take space, though the change may never have.
-fn write_differences(file: &File, mut offset: u64, mut bytes: &[u8]) -> Io<()> {
-    let mut sector = [0; 512];
-    while let Some(old @ [_, ..]) = bytes.split_off(..bytes.len().min(512 - offset as usize % 512))
-    {
-        let count = file.read(offset, &mut sector[..old.len()])?;
-        if sector[..count] != *old {
-            file.write(offset, old)?;
-        }
-        offset += old.len() as u64;
-    }
-    Ok(())
+    file.write_back(contents.offset, contents.bytes)
 }

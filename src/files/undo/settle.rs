@@ -14,7 +14,7 @@ use crate::os::disk::{Errno, FileType};
 use crate::os::error::{Error, Result, own_path};
 
 /// Settles the names and the file along a path, and gives what it leads to.
-pub(in crate::files) fn settle_entry(site: Site<'_>, path: &[u8]) -> Result<Option<Found>> {
+pub(crate) fn settle_entry(site: Site<'_>, path: &[u8]) -> Result<Option<Found>> {
     let (root, mut directories, mut follow) = (site.root, Directories::default(), false);
     let mut guard = |key| match site.owner(key, None)? {
         Some((owner, _)) if owner.is_aborted => Err(Stop::Settle(key)),
@@ -44,15 +44,18 @@ pub(in crate::files) fn settle_entry(site: Site<'_>, path: &[u8]) -> Result<Opti
     }
 }
 
-/// Settles all beneath a directory other than the root.
-pub(in crate::files) fn settle_beneath(site: Site<'_>, found: &Found) -> Result<()> {
-    let Some(stat) = found.stat.filter(|_| found.is_directory()) else { return Ok(()) };
-    let mut xids = site.root.store.unfinished()?.into_iter();
-    xids.try_for_each(|xid| undoer::settle(site, keys::share(keys::inode(site.root, &stat), xid)))
+/// Settles all beneath a directory other than the root, or all the pages of a file.
+pub(crate) fn settle_beneath(site: Site<'_>, found: &Found) -> Result<()> {
+    let (store, key) = (&site.root.store, found.stat.map(|stat| keys::inode(site.root, &stat)));
+    let Some(key) = key.filter(|&key| store.may_be_announced(keys::any_share(key))) else {
+        return Ok(());
+    };
+    let mut stakes = store.unfinished()?.into_iter().flat_map(|xid| keys::stakes(key, xid));
+    stakes.try_for_each(|stake| undoer::settle(site, stake))
 }
 
 /// Returns the paths, from the root, of what it kept.
-pub(in crate::files) fn abandon(site: Site<'_>, given: &[u8]) -> Result<Vec<PathBuf>> {
+pub(crate) fn abandon(site: Site<'_>, given: &[u8]) -> Result<Vec<PathBuf>> {
     check_text(given)?;
     let names = beneath_root(site.root, given)?.split(|&byte| byte == b'/');
     let names: Vec<&[u8]> = names.filter(|name| !matches!(*name, b"" | b".")).collect();

@@ -11,6 +11,7 @@ use std::vec::Vec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::abandon::Abandoning;
+use super::pages::PageUndo;
 use super::restore;
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
@@ -18,6 +19,7 @@ use crate::files::hold;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Inverse, Place};
+use crate::files::records::paged::{Paged, Part};
 use crate::files::records::payload::{self, HAS_BALLAST};
 use crate::files::unsynced::{BULK, Unsynced};
 use crate::os::disk::{Change, Errno};
@@ -29,7 +31,7 @@ use crate::undo::Record;
 /// How far settling one record may reach through others' keys before the chain is unwound instead.
 const MOST_DEPTH: u32 = 8;
 
-pub(in crate::files) fn undo(site: Site<'_>, xid: u64, lowest: u64) -> Result<()> {
+pub(crate) fn undo(site: Site<'_>, xid: u64, lowest: u64) -> Result<()> {
     whole_pass(site, xid, lowest.max(1), None)
 }
 
@@ -55,7 +57,7 @@ pub(super) fn whole_pass(
     }
 }
 
-pub(in crate::files) fn step(site: Site<'_>, xid: u64, budget_records: usize) -> Result<Progress> {
+pub(crate) fn step(site: Site<'_>, xid: u64, budget_records: usize) -> Result<Progress> {
     let mut undoer = match site.root.store.lease(xid, Need::Drain, false)? {
         Leasing::Held(lease) => Undoer::new(site, lease, Need::Drain),
         Leasing::Gone => return Ok(Progress::Finished),
@@ -77,7 +79,26 @@ pub(in crate::files) fn step(site: Site<'_>, xid: u64, budget_records: usize) ->
 }
 
 /// Applies the key's pending records, if an aborted transaction has any.
-pub(in crate::files) fn settle(site: Site<'_>, key: u64) -> Result<()> {
+pub(crate) fn settle(site: Site<'_>, key: u64) -> Result<()> {
+    settle_with(site, key, [])
+}
+
+/// Applies the key's records only if no one else is undoing their chain. Says whether it did.
+pub(crate) fn settle_if_idle(site: Site<'_>, xid: u64, key: u64) -> Result<bool> {
+    let Leasing::Held(lease) = site.root.store.lease(xid, Need::Drain, false)? else {
+        return Ok(false);
+    };
+    let mut undoer = Undoer::new(site, lease, Need::Key);
+    let is_settled = undoer.undo_key_alone(key)?;
+    undoer.mark().map(|()| undoer.finish()).map(|()| is_settled)
+}
+
+/// [`settle`], and lets the same transaction's records on keys that will soon be needed share its syncs.
+pub(crate) fn settle_with(
+    site: Site<'_>,
+    key: u64,
+    neighbours: impl IntoIterator<Item = u64>,
+) -> Result<()> {
     let Some((owner, key)) = site.owner(key, None)?.filter(|(owner, _)| owner.is_aborted) else {
         return Ok(());
     };
@@ -97,6 +118,12 @@ pub(in crate::files) fn settle(site: Site<'_>, key: u64) -> Result<()> {
                 .and(Err(Error::damaged("a pending record is not in its chain", "log")));
         }
     }
+    for neighbour in neighbours {
+        match site.owner(neighbour, None)? {
+            Some((other, key)) if other.xid == owner.xid && undoer.undo_key_alone(key)? => {}
+            _ => break,
+        }
+    }
     undoer.mark().map(|()| undoer.finish())
 }
 
@@ -107,6 +134,7 @@ struct Undoer<'u> {
     reader: Reader<'u>,
     directories: Directories,
     unsynced: Unsynced,
+    pages: PageUndo,
     /// For each key settled since the last mark, its newest record that is still pending.
     unmarked: HashMap<u64, u64>,
     /// The keys and directories that the round has touched, and whether others must wait for that.
@@ -127,17 +155,27 @@ fn is_lack_of_space(error: &Error) -> bool {
     error.is(Errno::NOSPC) || error.is(Errno::DQUOT)
 }
 
-/// A hash of the path of each directory above a record's places.
+/// A hash of the path of each directory above a record's places. A file is above its pages.
 fn directories_above(inverse: &Inverse<'_>) -> impl Iterator<Item = u64> {
-    inverse.places().iter().filter(|place| !place.is_in_hold()).flat_map(|place| {
+    let file = matches!(inverse, Inverse::Paged(_)).then(|| xxh3_64(inverse.path()));
+    let above = inverse.places().iter().filter(|place| !place.is_in_hold()).flat_map(|place| {
         let slashes = place.path.iter().enumerate().filter(|&(_, &byte)| byte == b'/');
         slashes.map(|(slash, _)| xxh3_64(&place.path[..slash]))
-    })
+    });
+    above.chain(file)
+}
+
+/// Whether it stands for the newer records beneath a directory or a paged file.
+fn is_share(inverse: &Inverse<'_>) -> bool {
+    matches!(
+        inverse,
+        Inverse::Share(_) | Inverse::Paged(Paged { part: Part::Share | Part::Duty, .. })
+    )
 }
 
 /// A hash of each path at which the record moves, changes or shares a directory.
 fn directories_named(inverse: &Inverse<'_>) -> impl Iterator<Item = u64> {
-    let shared = if let Inverse::Share(path) = inverse { Some(*path) } else { None };
+    let shared = is_share(inverse).then(|| inverse.path());
     let changed = inverse.places().iter().filter(|_| inverse.is_about_directory());
     changed.map(|place| place.path).chain(shared).map(xxh3_64)
 }
@@ -160,6 +198,7 @@ impl<'u> Undoer<'u> {
             need,
             directories: Directories::default(),
             unsynced: Unsynced::default(),
+            pages: PageUndo::default(),
             unmarked: HashMap::new(),
             round: HashMap::new(),
             round_records: 0,
@@ -232,7 +271,10 @@ impl<'u> Undoer<'u> {
             }
             let is_needed =
                 |directory| self.forgot_failures || self.needed.contains_key(&directory);
-            let may_run = is_newest && (at_head || !directories_named(&inverse).any(is_needed));
+            let may_run = is_newest
+                && (at_head
+                    || !(directories_named(&inverse).any(is_needed)
+                        || self.waits_on_its_file(&record, &inverse)?));
             self.unsynced.in_bulk = self.round_records >= BULK;
             if !is_pending && at_head {
                 self.lease.lower_head(record.previous());
@@ -253,12 +295,34 @@ impl<'u> Undoer<'u> {
         Ok(position)
     }
 
+    /// Whether a newer record is pending on a page's file, or on a page of a record's file.
+    fn waits_on_its_file(&self, record: &Record<'_>, inverse: &Inverse<'_>) -> Result<bool> {
+        if let Inverse::Paged(paged) = inverse {
+            return Ok(self.newest(paged.file_key)? > record.position());
+        }
+        for &key in record.keys().iter().filter(|_| !inverse.is_about_directory()) {
+            if self.newest(keys::share(key, self.lease.xid()))? > record.position() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn undo_key_alone(&mut self, key: u64) -> Result<bool> {
+        while let position @ 1.. = self.newest(key)? {
+            if !self.undo_alone(position, 0)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Undoes a record after the newer ones on its keys, and no others. False if that cannot be done.
     fn undo_alone(&mut self, position: u64, depth: u32) -> Result<bool> {
         let mut bytes = Vec::new();
         let record = self.reader.read(position, &mut bytes)?;
         let inverse = payload::decode(&record)?;
-        if depth == MOST_DEPTH || matches!(inverse, Inverse::Share(_)) {
+        if depth == MOST_DEPTH || is_share(&inverse) || self.waits_on_its_file(&record, &inverse)? {
             return Ok(false);
         }
         for &key in record.keys() {
@@ -285,10 +349,9 @@ impl<'u> Undoer<'u> {
     ) -> Result<bool> {
         patience::working(1);
         let needs_order = inverse.needs_order();
-        let own = record
-            .keys()
-            .iter()
-            .copied()
+        let file_key =
+            if let Inverse::Paged(paged) = inverse { Some(paged.file_key) } else { None };
+        let own = (record.keys().iter().copied().chain(file_key))
             .chain(directories_named(inverse))
             .map(|key| (key, needs_order));
         let touched: smallvec::SmallVec<[(u64, bool); 8]> =
@@ -339,9 +402,13 @@ impl<'u> Undoer<'u> {
         if let (HAS_BALLAST, Some(contents)) = (record.offset(), inverse.contents()) {
             hold::drop_ballast(root, xid, hold::space_for(contents.bytes.len()));
         }
-        let attempt = |undoer: &mut Self| {
-            restore::restore(root, &mut undoer.directories, &mut undoer.unsynced, inverse)
-        };
+        let attempt =
+            |Self { site, lease, directories, unsynced, pages, .. }: &mut Self| match inverse {
+                Inverse::Paged(paged) => {
+                    pages.restore(*site, directories, unsynced, paged, lease.is_aborted())
+                }
+                _ => restore::restore(root, directories, unsynced, inverse),
+            };
         let mut restored = attempt(self);
         if restored.as_ref().is_err_and(is_lack_of_space) {
             restored = self.mark().map(|()| attempt(self))?;
@@ -364,6 +431,7 @@ impl<'u> Undoer<'u> {
             let _ =
                 reached.and_then(|(hold, name)| root.disk.change(hold.fd, name, Change::Unlink));
         }
+        self.pages = PageUndo::default();
         self.unmarked.clear();
         self.round.clear();
         self.round_records = 0;

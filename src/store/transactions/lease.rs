@@ -140,6 +140,11 @@ impl Lease {
         self.id.xid
     }
 
+    /// Otherwise it goes back to a savepoint.
+    pub fn is_aborted(&self) -> bool {
+        self.is_aborted
+    }
+
     /// Whether the whole chain is undone for good.
     pub fn is_finished(&self) -> bool {
         self.is_aborted && self.marked_head == 0

@@ -81,7 +81,13 @@ struct Control {
 #[repr(C)]
 struct Releases([AtomicU64; 2]);
 
+#[repr(transparent)]
+struct Latch(Mutex);
+
+const LATCHES: usize = 64;
+
 shareable!(atomic Control);
+shareable!(atomic Latch);
 shareable!(atomic Releases);
 
 /// The log and all that is derived from it, as one process has them open.
@@ -96,6 +102,7 @@ pub(crate) struct Books {
     space: Space,
     control: Part<Control>,
     releases: Part<Releases>,
+    latches: Part<Latch>,
 }
 
 impl Books {
@@ -110,6 +117,7 @@ impl Books {
         Ok(Self {
             control: carver.state(),
             releases: carver.state(),
+            latches: carver.array(LATCHES),
             index: Index::open(home, log.mode, carver)?,
             line: Line::new(carver, transactions),
             slots: Slots::new(carver, transactions),
@@ -144,6 +152,17 @@ impl Books {
             ledger.repair()?;
         }
         Ok(ledger)
+    }
+
+    /// A short lock for a piece's own use, which some other keys share. It comes before the mutex.
+    pub fn latch(&self, key: u64) -> Result<Held<'_, Presence>> {
+        self.presence.check_process()?;
+        self.latches.all()[key as usize % LATCHES].0.lock(&*self.presence)
+    }
+
+    /// False only if no unfinished transaction has taken or announced the key.
+    pub fn may_be_taken(&self, key: u64, family: Family) -> bool {
+        self.slots.may_be_taken(key, family)
     }
 
     /// The slot whose chain holds a key, or `Some(None)` if none does. `None` if that cannot be told
@@ -284,6 +303,10 @@ impl<'a> Ledger<'a> {
             }
         }
         Ok(true)
+    }
+
+    pub fn xid_of(&mut self, gid: &[u8]) -> Result<Option<u64>> {
+        self.gids.xid_of(gid)
     }
 
     pub fn gid_of(&mut self, xid: u64) -> Result<Option<Vec<u8>>> {

@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::chain::{ChainId, Family};
 use super::ledger::Books;
+use super::table::Stage;
 use crate::os::error::Result;
 use crate::os::memory;
 use crate::store::log::Segment;
@@ -59,6 +60,35 @@ impl<'b> Reader<'b> {
             return Err(damage(crate::Error::damaged("a link leads into another transaction", 0)));
         }
         Ok(record)
+    }
+
+    /// A key's newest pending record, or its oldest. It needs no lease, since it holds the mutex.
+    pub fn on_key<'r>(
+        &mut self,
+        key: u64,
+        family: Family,
+        is_oldest: bool,
+        buffer: &'r mut Vec<u64>,
+    ) -> Result<Option<Record<'r>>> {
+        let mut ledger = self.books.lock()?;
+        let mut position = match ledger.table.stage(self.xid) {
+            Stage::FREE => 0,
+            _ => ledger.newest(key, ChainId { xid: self.xid, family })?,
+        };
+        if position == 0 {
+            return Ok(None);
+        }
+        loop {
+            let record = is_oldest.then(|| ledger.segments.read(position, &self.guard));
+            let link = record.transpose()?.and_then(|record| {
+                record.keys().iter().position(|&own| own == key).map(|at| record.links()[at])
+            });
+            let Some(older @ 1..) = link else { break };
+            position = older;
+        }
+        self.last_read = ledger.segments.segment_at(position)?;
+        buffer.clear();
+        self.copy(position, buffer).map(Some)
     }
 
     /// Visits the records of these families, newest first, until `visit` gives false or the

@@ -329,6 +329,12 @@ impl<'a> Table<'a> {
         self.decide(xid, stage, 0, 0);
     }
 
+    /// Enters keys that no record has into the filter, just before a record is pushed.
+    #[inline(always)]
+    pub(super) fn announce(&mut self, family: Family, keys: &[u64]) {
+        keys.iter().for_each(|&key| self.memory.totals.taken[family as usize].add(key));
+    }
+
     /// Makes a record the head of its chain. False if it already is.
     #[inline(always)]
     pub(super) fn push(&mut self, id: ChainId, position: u64, keys: &[u64]) -> bool {

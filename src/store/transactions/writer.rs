@@ -83,6 +83,10 @@ impl Writer {
         self.transactions.head(ChainId { xid: self.xid, family })
     }
 
+    pub fn is_forked(&self) -> bool {
+        self.transactions.presence.is_forked()
+    }
+
     pub fn is_open(&self) -> bool {
         self.is_open
     }
@@ -127,6 +131,16 @@ impl Writer {
     /// Makes `position` the newest savepoint, and returns the one before.
     pub fn set_savepoint(&mut self, position: u64) -> u64 {
         std::mem::replace(&mut self.savepoint, position)
+    }
+
+    /// Whether a rollback to any savepoint undoes the record at a position.
+    pub fn is_after_savepoint(&self, position: u64) -> bool {
+        position != 0 && position >= self.savepoint
+    }
+
+    /// The position of the transaction's newest record on one of its own keys.
+    pub fn newest(&self, key: u64, family: Family) -> Result<u64> {
+        self.transactions.lock()?.newest(key, ChainId { xid: self.xid, family })
     }
 
     /// Stops new work until the records at or after a position are undone. Returns that position,
@@ -219,6 +233,7 @@ impl Writer {
         }
         let taken = announced.iter().flat_map(|more| record.keys.iter().chain(*more));
         taken.clone().for_each(|&key| transactions.takings.note(key, log.end()));
+        ledger.table.announce(id.family, announced.unwrap_or_default());
         ledger.append_undo(id, record, links)?;
         let end = log.end();
         // A new segment moves the end before the record is indexed, and a watch may begin there.

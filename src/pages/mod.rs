@@ -1,0 +1,42 @@
+//! Files of pages that rescind undoes itself.
+//!
+//! A paged file is an ordinary file beneath the root. [`Pages`] takes the place of `pread`, `pwrite`
+//! and `ftruncate` on it, and keeps the order of log and data, so an engine needs no pull loop.
+//!
+//! ```
+//! use rescind::store::Options;
+//!
+//! # let root = tempfile::tempdir()?;
+//! let store = rescind::open(&root, Options::default())?;
+//! let pages = store.pages("table.db", 4096, None)?;
+//!
+//! let mut transaction = store.begin()?;
+//! pages.write(&mut transaction, 0, &[1; 4096])?;
+//! transaction.commit()?;
+//!
+//! let mut transaction = store.begin()?;
+//! pages.write(&mut transaction, 0, &[2; 8192])?;
+//! transaction.rollback(false)?; // returns at once
+//!
+//! let mut page = [0; 4096];
+//! pages.read(0, &mut page)?;
+//! assert_eq!((page, pages.size_bytes()?), ([1; 4096], 4096));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Each page is a key, and so is the size. Two transactions may change different pages, and one at a
+//! time may grow or shrink the file. A file operation on it needs all of them.
+
+mod changes;
+mod duty;
+mod handle;
+mod held;
+mod opening;
+mod piece;
+mod reading;
+mod writing;
+
+pub use handle::Pages;
+pub(crate) use piece::FilesAndPages;
+
+pub use crate::files::records::paged::{GUARD_BYTES, GUARD_MARK, Guard, MAX_PAGE_BYTES};

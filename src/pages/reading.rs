@@ -1,0 +1,102 @@
+//! Reading a paged file, with no lock and no wait for the drain.
+//!
+//! The file is read first, and then the page's owner is looked up. An aborted owner's image comes
+//! from the log. If any key was freed meanwhile, the read starts again.
+
+use std::vec::Vec;
+
+use super::held::AllHeld;
+use crate::files::copies::origin::Site;
+use crate::files::paged::file::PagedFile;
+use crate::files::paged::stakes;
+use crate::files::records::paged::{Paged, Part};
+use crate::files::undo::undoer;
+use crate::os::error::Result;
+use crate::store::face::Owner;
+
+#[derive(Clone, Copy)]
+pub(super) struct Reading<'r> {
+    pub site: Site<'r>,
+    pub held: &'r AllHeld,
+    pub file: &'r PagedFile,
+    /// Open and prepared transactions are treated as aborted ones.
+    pub is_committed: bool,
+}
+
+impl Reading<'_> {
+    fn is_undone(&self, owner: Owner) -> bool {
+        owner.is_aborted || self.is_committed
+    }
+
+    /// The record, unless the file does not show its token: then it has no change to take back.
+    fn undo<'b>(
+        &self,
+        held: (Owner, u64),
+        is_oldest: bool,
+        buffer: &'b mut Vec<u64>,
+    ) -> Result<Option<Paged<'b>>> {
+        let Some(paged) = stakes::pending(self.site, held, is_oldest, buffer)? else {
+            return Ok(None);
+        };
+        Ok(self.file.answers_to(self.site.root, &paged.token)?.then_some(paged))
+    }
+
+    /// The size to go back to, if there is one, and otherwise the transaction that is changing it.
+    fn size_owner(&self) -> Result<(Option<u64>, Option<u64>)> {
+        Ok(match self.site.owner(self.file.size_key(), None)? {
+            Some(held) if self.is_undone(held.0) => (
+                self.undo(held, false, &mut Vec::new())?.and_then(|paged| paged.part.base_bytes()),
+                None,
+            ),
+            held => (None, held.map(|(owner, _)| owner.xid)),
+        })
+    }
+
+    fn held_size(&self, xid: Option<u64>) -> u64 {
+        xid.and_then(|xid| self.held.find(xid, self.file.key))
+            .map_or(0, |held| held.lock().size_bytes)
+    }
+
+    pub fn size_bytes(&self) -> Result<u64> {
+        let (size_bytes, (base_bytes, grower)) = (self.file.size_bytes()?, self.size_owner()?);
+        Ok(base_bytes.unwrap_or_else(|| size_bytes.max(self.held_size(grower))))
+    }
+
+    /// Reads within one page.
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<usize> {
+        let (root, page_bytes) = (self.site.root, self.file.shape.page_bytes);
+        let (number, within) = (offset / page_bytes, (offset % page_bytes) as usize);
+        let mut count = self.file.read(root, offset, into)?;
+        let (owner, (base_bytes, grower)) =
+            (self.site.owner(self.file.page_key(number), None)?, self.size_owner()?);
+        let mut take_from = |page: &[u8]| {
+            let page = page.get(within..).unwrap_or_default();
+            count = page.len().min(into.len());
+            into[..count].copy_from_slice(&page[..count]);
+        };
+        match owner {
+            Some(held @ (owner, key)) if self.is_undone(owner) => {
+                if let Some(Paged { part: Part::Image(image), .. }) =
+                    self.undo(held, true, &mut Vec::new())?
+                {
+                    take_from(&image.contents());
+                    // Where that takes no sync and no wait, the page is put right for good.
+                    if owner.is_aborted && !root.is_power && image.base_bytes.is_none() {
+                        let _ = undoer::settle_if_idle(self.site, owner.xid, key);
+                    }
+                }
+            }
+            _ => {
+                let writer = owner.map(|(owner, _)| owner.xid).or(grower);
+                if let Some(held) = writer.and_then(|xid| self.held.find(xid, self.file.key)) {
+                    held.lock().pages.get(&number).map(|page| take_from(page));
+                }
+            }
+        }
+        let size_bytes =
+            base_bytes.unwrap_or_else(|| self.held_size(grower).max(offset + count as u64));
+        let length = size_bytes.saturating_sub(offset).min(into.len() as u64) as usize;
+        into[count.min(length)..length].fill(0);
+        Ok(length)
+    }
+}
