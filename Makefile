@@ -1,4 +1,4 @@
-# make            the libraries and the command, in build/
+# make            the libraries, the command and the SQLite extension, in build/
 # make demo       the main job, on a real PostgreSQL pool and real files
 # make test       the Rust, C and Python tests
 # make lint       the formatters and linters
@@ -72,12 +72,12 @@ install: all
 	install -D -m 755 build/bin/rescind "$(DESTDIR)$(PREFIX)/bin/rescind"
 	install -m 644 include/rescind.h "$(DESTDIR)$(PREFIX)/include"
 	install -m 644 build/lib/librescind.a build/lib/librescind_core.a "$(DESTDIR)$(LIBDIR)"
-	install -m 755 build/lib/$(SONAME) "$(DESTDIR)$(LIBDIR)"
+	install -m 755 build/lib/$(SONAME) $(SQLITE_EXTENSION) "$(DESTDIR)$(LIBDIR)"
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/librescind.so"
 	{ printf 'prefix=%s\nlibdir=%s\n' "$(PREFIX)" "$(LIBDIR)" | sed 's/ /\\ /g'; \
 	    sed 's/@VERSION@/$(VERSION)/' rescind.pc.in; } > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
 
-include c_tests/rules.mk benches/rules.mk fuzz/rules.mk tests/packaging/rules.mk
+include c_tests/rules.mk benches/rules.mk fuzz/rules.mk tests/packaging/rules.mk bindings/sqlite/rules.mk
 -include bindings/postgres/rules.mk
 
 test: test-rust test-header test-c test-python

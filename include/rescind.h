@@ -1986,6 +1986,107 @@ rescind_status rescind_store_settle_async(const rescind_store *store,
  */
 rescind_status rescind_store_abandon(const rescind_store *store, const char *path);
 
+/* ================================================================================================
+ * pages: files of pages that rescind undoes itself
+ *
+ * A paged file is an ordinary file beneath a store's root. These calls take the place of pread,
+ * pwrite and ftruncate on it. They keep the order of log and data, and the worker and
+ * `rescind recover` drain it, so you need no pull loop. Offsets and sizes are in bytes.
+ *
+ * Each page is a key, and so is the size: two transactions may change different pages, and one at a
+ * time may grow or shrink the file. A file operation on it needs all of them.
+ *
+ * Concurrency: calls on a paged file may run together. As with a plain file, keep those who read
+ * RESCIND_VIEW_LATEST off a page while it is being written. Closing a paged file, or undoing it, drops
+ * none of the process's POSIX locks on it.
+ */
+
+/**
+ * A read shows only what has committed. An xid in its place shows that transaction's changes too.
+ */
+#define RESCIND_VIEW_COMMITTED 0
+
+/**
+ * A read shows all that has not been aborted. Another process's change may be missing until it
+ * commits or prepares.
+ */
+#define RESCIND_VIEW_LATEST 18446744073709551615ull
+
+/**
+ * An open paged file.
+ */
+typedef struct rescind_pages rescind_pages;
+
+/**
+ * Where a file bears a mark from before its first change until nothing is pending on it, so that
+ * other programs can tell. The mark is "rscd" and a 16-byte token. Both stretches of 20 bytes lie
+ * within the first 512. Undo is applied only to a file that bears its token, and is otherwise set
+ * aside. A guarded file is empty or has at least 512 bytes.
+ */
+typedef struct {
+  /**
+   * Where the mark goes.
+   */
+  size_t offset;
+  /**
+   * Where the bytes that it covers wait. The file must always have zeros there.
+   */
+  size_t spare_offset;
+} rescind_guard;
+
+/**
+ * Opens a paged file, and makes an empty one if there is none. A page has up to 262,144 bytes.
+ * `guard` may be null. All who have a file open at one time give the same `page_bytes` and `guard`.
+ * Errors: those of a file operation; RESCIND_ERR_UNRESTORED for a copy that was taken while its guard
+ * was up.
+ */
+rescind_status rescind_store_pages(const rescind_store *store,
+                                   const char *path,
+                                   size_t page_bytes,
+                                   const rescind_guard *guard,
+                                   rescind_pages **pages);
+
+/**
+ * Frees the handle. Until then it keeps the store's files open. Transactions that wrote through it
+ * go on.
+ */
+rescind_status rescind_pages_close(rescind_pages *pages);
+
+/**
+ * `read_bytes` is short only at the end of the file. No read waits for the drain.
+ * Errors: RESCIND_ERR_CONFLICT if the view leaves out a transaction that has done a file operation
+ * on it; RESCIND_ERR_UNRESTORED.
+ */
+rescind_status rescind_pages_read(const rescind_pages *pages,
+                                  uint64_t view,
+                                  uint64_t offset,
+                                  void *into,
+                                  size_t size_bytes,
+                                  size_t *read_bytes);
+
+/**
+ * The size, as `rescind_pages_read` finds it.
+ */
+rescind_status rescind_pages_size(const rescind_pages *pages, uint64_t view, uint64_t *size_bytes);
+
+/**
+ * Takes the pages and writes to them. Beyond the end of the file it takes the size too.
+ * Errors: those of a file operation. After RESCIND_ERR_IO from the file itself, the transaction can
+ * only roll back.
+ */
+rescind_status rescind_pages_write(const rescind_pages *pages,
+                                   rescind_transaction *transaction,
+                                   uint64_t offset,
+                                   const void *bytes,
+                                   size_t size_bytes);
+
+/**
+ * Takes the size and the pages that are cut off, and shrinks the file or extends it with zeros.
+ */
+rescind_status rescind_pages_resize(const rescind_pages *pages,
+                                    rescind_transaction *transaction,
+                                    uint64_t size_bytes);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,6 +1,7 @@
-"""Builds the library and the command with cargo, and puts them in the wheel."""
+"""Builds the library, the command and the SQLite extension, and puts them in the wheel."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sysconfig
@@ -10,6 +11,18 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SONAME = "librescind.so.0"
+
+
+def build_sqlite_extension(root: Path, library: Path) -> Path:
+    extension = library.with_name("rescind_sqlite.so")
+    command = [
+        *shlex.split(os.environ.get("CC", "cc")),
+        *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Iinclude", "-fPIC", "-fvisibility=hidden"),
+        *("-shared", "-o", str(extension), *map(str, sorted(root.glob("bindings/sqlite/src/*.c")))),
+        *(str(library), "-pthread", "-Wl,-z,nodelete,-rpath,$ORIGIN"),
+    ]
+    subprocess.run(command, cwd=root, check=True)
+    return extension
 
 
 class CargoHook(BuildHookInterface[Any]):
@@ -30,10 +43,12 @@ class CargoHook(BuildHookInterface[Any]):
             *("--crate-type", "cdylib,staticlib", "--", "-C", f"link-arg=-Wl,-soname,{SONAME}"),
         )
         library = target / "release/librescind.so"
-        if version == "editable":
-            shutil.copy(library, root / "bindings/python/rescind" / SONAME)
-        else:
-            build_data["force_include"][str(library)] = f"rescind/{SONAME}"
+        extension = build_sqlite_extension(root, library)
+        for built, name in ((library, SONAME), (extension, extension.name)):
+            if version == "editable":
+                shutil.copy(built, root / "bindings/python/rescind" / name)
+            else:
+                build_data["force_include"][str(built)] = f"rescind/{name}"
 
         run_cargo("build", "--bin", "rescind")
         build_data["shared_scripts"][str(target / "release/rescind")] = "rescind"

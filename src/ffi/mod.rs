@@ -23,6 +23,8 @@ mod handles;
 #[cfg(feature = "std")]
 mod last_error;
 #[cfg(feature = "std")]
+mod pages;
+#[cfg(feature = "std")]
 mod store;
 #[cfg(feature = "std")]
 mod store_async;

@@ -12,6 +12,7 @@ use crate::files::copies::origin::Site;
 use crate::files::paged::file::{PagedFile, failed};
 use crate::files::paged::stakes;
 use crate::files::paths::directories::Directories;
+use crate::files::piece::Files;
 use crate::files::records::inverse::Inverse;
 use crate::files::records::paged::{Paged, Part, Token};
 use crate::files::records::payload;
@@ -53,14 +54,15 @@ impl Duties {
     }
 
     /// A prepared transaction's duties are its newest records.
-    pub fn of_prepared(site: Site<'_>, xid: u64) -> Result<Option<Self>> {
+    pub fn of_prepared(files: &Files, xid: u64) -> Result<Option<Self>> {
         let mut duties = None;
-        site.root.store.reader(xid).walk(&[Family::Files], |_, record| {
+        files.root.store.reader(xid).walk(&[Family::Files], |_, record| {
             let mut inverse = payload::decode(record)?;
-            if matches!(inverse, Inverse::Paged(_)) {
-                site.translation(record.position())
-                    .map_or(Ok(()), |here| here.apply(&mut inverse))?;
+            if !matches!(inverse, Inverse::Paged(_)) {
+                return Ok(false);
             }
+            let site = files.site()?;
+            site.translation(record.position()).map_or(Ok(()), |here| here.apply(&mut inverse))?;
             let Inverse::Paged(duty @ Paged { part: Part::Duty, .. }) = inverse else {
                 return Ok(false);
             };

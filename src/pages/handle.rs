@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::opening;
-use super::reading::Reading;
+use super::reading::{Reading, View};
 use super::writing::Writing;
 use crate::ErrorKind;
 use crate::files::DEFAULT_MODE;
@@ -20,7 +20,7 @@ use crate::store::{Store, Transaction};
 /// The file at one path. Threads may share it, and it keeps the store's files open while it lives.
 ///
 /// Offsets and sizes are in bytes, and need not fall on a page's edge. As with a plain file, keep
-/// readers off a page while it is being written.
+/// readers of [`View::Latest`] off a page while it is being written.
 #[derive(Clone)]
 pub struct Pages(Arc<Inner>);
 
@@ -84,32 +84,32 @@ impl Pages {
         self.0.shape.page_bytes as usize
     }
 
-    /// Reads the file as it is, without what aborted transactions did. Returns how many bytes it
-    /// read, which is short only at the end of the file. Another process's transaction may show
-    /// before it commits, and does afterwards.
+    /// Returns how many bytes it read, which is short only at the end of the file. It never waits for
+    /// the drain.
     ///
     /// # Errors
-    /// `Io`; `Unrestored` if a file operation on it could not be undone.
-    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<usize> {
-        self.read_as(false, offset, into)
-    }
-
-    /// [`read`](Self::read), and also without what open and prepared transactions have done.
-    ///
-    /// # Errors
-    /// Also `Conflict` if one of them has done a file operation on it.
-    pub fn read_committed(&self, offset: u64, into: &mut [u8]) -> Result<usize> {
-        self.read_as(true, offset, into)
+    /// `Io`; `Unrestored` if a file operation on it could not be undone; `Conflict` if the view leaves
+    /// out a transaction that has done a file operation on it.
+    pub fn read(&self, view: View, offset: u64, into: &mut [u8]) -> Result<usize> {
+        check_range(offset, into.len())?;
+        let (page_bytes, mut done) = (self.0.shape.page_bytes, 0);
+        while done < into.len() {
+            let at = offset + done as u64;
+            let length = (into.len() - done).min((page_bytes - at % page_bytes) as usize);
+            let part = &mut into[done..][..length];
+            let count =
+                self.look(view, at < SECTOR_BYTES as u64, |reading| reading.read(at, part))?;
+            done += count;
+            if count < length {
+                break;
+            }
+        }
+        Ok(done)
     }
 
     /// The size, as [`read`](Self::read) finds it.
-    pub fn size_bytes(&self) -> Result<u64> {
-        self.look(false, true, |reading| reading.size_bytes())
-    }
-
-    /// The size, as [`read_committed`](Self::read_committed) finds it.
-    pub fn committed_size_bytes(&self) -> Result<u64> {
-        self.look(true, true, |reading| reading.size_bytes())
+    pub fn size_bytes(&self, view: View) -> Result<u64> {
+        self.look(view, true, |reading| reading.size_bytes())
     }
 
     /// Takes the pages and writes to them. Beyond the end of the file it takes the size too.
@@ -146,28 +146,11 @@ impl Pages {
         changed.map_err(|error| error.in_file(path))
     }
 
-    fn read_as(&self, is_committed: bool, offset: u64, into: &mut [u8]) -> Result<usize> {
-        check_range(offset, into.len())?;
-        let (page_bytes, mut done) = (self.0.shape.page_bytes, 0);
-        while done < into.len() {
-            let at = offset + done as u64;
-            let length = (into.len() - done).min((page_bytes - at % page_bytes) as usize);
-            let part = &mut into[done..][..length];
-            let count = self
-                .look(is_committed, at < SECTOR_BYTES as u64, |reading| reading.read(at, part))?;
-            done += count;
-            if count < length {
-                break;
-            }
-        }
-        Ok(done)
-    }
-
     /// Looks until nothing has changed meanwhile. `is_at_guard` also finds out a copy that has been
     /// written over the file.
     fn look<T>(
         &self,
-        is_committed: bool,
+        view: View,
         is_at_guard: bool,
         mut look: impl FnMut(Reading<'_>) -> Result<T>,
     ) -> Result<T> {
@@ -182,11 +165,11 @@ impl Pages {
                 current = opening::open(site, path, *shape)?;
                 *file.write().unwrap_or_else(PoisonError::into_inner) = (current.clone(), before.0);
             }
-            if let Some(owner) = owner.filter(|owner| is_committed && !owner.is_aborted) {
+            if let Some(owner) = owner.filter(|owner| !view.shows(owner.xid) && !owner.is_aborted) {
                 let cause = std::format!("transaction {} owns the whole file", owner.xid);
                 return Err(Error::new(ErrorKind::Conflict, cause).owned_by(owner.xid));
             }
-            let found = look(Reading { site, held, file: &current, is_committed })?;
+            let found = look(Reading { site, held, file: &current, view })?;
             if counts() == before {
                 return Ok(found);
             }

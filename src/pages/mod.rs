@@ -4,6 +4,7 @@
 //! and `ftruncate` on it, and keeps the order of log and data, so an engine needs no pull loop.
 //!
 //! ```
+//! use rescind::pages::View;
 //! use rescind::store::Options;
 //!
 //! # let root = tempfile::tempdir()?;
@@ -19,8 +20,8 @@
 //! transaction.rollback(false)?; // returns at once
 //!
 //! let mut page = [0; 4096];
-//! pages.read(0, &mut page)?;
-//! assert_eq!((page, pages.size_bytes()?), ([1; 4096], 4096));
+//! pages.read(View::Latest, 0, &mut page)?;
+//! assert_eq!((page, pages.size_bytes(View::Latest)?), ([1; 4096], 4096));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -38,5 +39,6 @@ mod writing;
 
 pub use handle::Pages;
 pub(crate) use piece::FilesAndPages;
+pub use reading::View;
 
 pub use crate::files::records::paged::{GUARD_BYTES, GUARD_MARK, Guard, MAX_PAGE_BYTES};

@@ -163,7 +163,7 @@ impl Piece for FilesAndPages {
 
     fn adopt(&self, gid: &[u8]) -> Result<Option<Session>> {
         let Some(xid) = self.files.root.store.prepared_as(gid)? else { return Ok(None) };
-        Ok(Duties::of_prepared(self.files.site()?, xid)?.map(|duties| {
+        Ok(Duties::of_prepared(&self.files, xid)?.map(|duties| {
             let pages =
                 PageSession { duties: Some(duties), is_adopted: true, ..PageSession::default() };
             Session { files: LazySession::default(), pages: Some(Box::new(pages)) }

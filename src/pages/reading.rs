@@ -14,18 +14,35 @@ use crate::files::undo::undoer;
 use crate::os::error::Result;
 use crate::store::face::Owner;
 
+/// Whose changes a read shows, beside those that have committed. It never shows aborted ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum View {
+    /// No one's.
+    Committed,
+    /// Those of the transaction with this xid, which is this store's own or prepared.
+    Of(u64),
+    /// Everyone's. Another process's may be missing until it commits or prepares.
+    Latest,
+}
+
+impl View {
+    pub(super) fn shows(self, xid: u64) -> bool {
+        self == Self::Latest || self == Self::Of(xid)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Reading<'r> {
     pub site: Site<'r>,
     pub held: &'r AllHeld,
     pub file: &'r PagedFile,
-    /// Open and prepared transactions are treated as aborted ones.
-    pub is_committed: bool,
+    pub view: View,
 }
 
 impl Reading<'_> {
     fn is_undone(&self, owner: Owner) -> bool {
-        owner.is_aborted || self.is_committed
+        owner.is_aborted || !self.view.shows(owner.xid)
     }
 
     /// The record, unless the file does not show its token: then it has no change to take back.

@@ -9,6 +9,7 @@ mod disk;
 mod host;
 mod model;
 mod operation;
+mod pages;
 mod recovery;
 mod space;
 mod steps;
@@ -203,6 +204,7 @@ fn soak() {
         let world = Script::random(seed).run();
         if seed.is_multiple_of(4) {
             writers::run(seed);
+            crashes += pages::run(seed / 4, seed.is_multiple_of(32)) as u64;
         }
         (seed, crashes, failures) =
             (seed + 1, crashes + world.judge.crashes, failures + world.sim.state().failures);

@@ -8,6 +8,7 @@ mod kills;
 mod limits;
 #[path = "../sim/operation.rs"]
 mod operation;
+mod pages;
 mod place;
 mod scenarios;
 mod setups;

@@ -3,6 +3,7 @@
 from rescind import pool, undo
 from rescind._native import Conflict, Error, OutsideRoot, Status
 from rescind._native import version as __version__
+from rescind.pages import Pages
 from rescind.prepared import PreparedTable
 from rescind.store import Store, open
 from rescind.transaction import Savepoint, Transaction
@@ -11,6 +12,7 @@ __all__ = [
     "Conflict",
     "Error",
     "OutsideRoot",
+    "Pages",
     "PreparedTable",
     "Savepoint",
     "Status",

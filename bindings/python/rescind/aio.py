@@ -15,15 +15,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from rescind import store, transaction
+from rescind import pages, store, transaction
 from rescind._handle import Path
 from rescind._operations import Batch, Operation, Operations
 from rescind._waiting import until
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Buffer, Self
 
-__all__ = ["Store", "Transaction", "open"]
+__all__ = ["Pages", "Store", "Transaction", "open"]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -138,6 +138,32 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
     prepare = _awaited(transaction.Transaction.prepare, to_end=True)
 
 
+class Pages(_Wrapper):
+    """See `rescind.Pages`, which is its `blocking`. `await count()` takes the place of `len`."""
+
+    blocking: pages.Pages
+
+    def __init__(self, blocking: pages.Pages, threads: Executor | None = None) -> None:
+        self.blocking, self._threads = blocking, threads
+
+    async def count(self, view: pages.View | Transaction = "latest") -> int:
+        seen = view.blocking if isinstance(view, Transaction) else view
+        return await self._run(lambda: self.blocking.count(seen))
+
+    async def read(self, number: int, view: pages.View | Transaction = "latest") -> bytes:
+        seen = view.blocking if isinstance(view, Transaction) else view
+        return await self._run(lambda: self.blocking.read(number, seen))
+
+    async def write(self, transaction: Transaction, number: int, data: Buffer) -> None:
+        page = memoryview(data).tobytes()
+        await transaction._run(lambda: self.blocking.write(transaction.blocking, number, page))
+
+    async def resize(self, transaction: Transaction, count: int) -> None:
+        await transaction._run(lambda: self.blocking.resize(transaction.blocking, count))
+
+    close = _awaited(pages.Pages.close)
+
+
 class Store(_Wrapper):
     """See `rescind.Store`, which is its `blocking`."""
 
@@ -157,6 +183,12 @@ class Store(_Wrapper):
     def begin(self, *, timeout: float = 0) -> Transaction:
         """Not awaited, so that it reads `async with store.begin() as txn`."""
         return Transaction(self.blocking.begin(timeout=timeout), self._threads)
+
+    async def pages(
+        self, path: Path, page_bytes: int, guard: tuple[int, int] | None = None
+    ) -> Pages:
+        opened = await self._run(lambda: self.blocking.pages(path, page_bytes, guard))
+        return Pages(opened, self._threads)
 
     close = _awaited(store.Store.close)
     settle = _awaited(store.Store.settle)

@@ -16,6 +16,7 @@ from rescind._handle import Handle, Path, c_string, check
 from rescind._native import Status, Uncopyable, function, gid_bytes, gid_text
 from rescind._root import STORE_DIRECTORY, Root
 from rescind._waiting import interruptibly
+from rescind.pages import Pages
 from rescind.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ class Store(Uncopyable):
         self._transactions: weakref.WeakValueDictionary[int, Transaction] = (
             weakref.WeakValueDictionary()
         )
+        self._pages: weakref.WeakValueDictionary[object, Pages] = weakref.WeakValueDictionary()
         weakref.finalize(self, self._handle.close, _close)
         check(interruptibly(lambda: _open(c_string(root, "root"), options, self._handle.pointer)))
         self._root = Root(self._handle, c_string(root))
@@ -135,6 +137,9 @@ class Store(Uncopyable):
         """Rolls back the transactions that are still open. It does not wait for a drain."""
         with contextlib.ExitStack() as last_first:
             last_first.callback(lambda: check(self._handle.close(_close)))
+            for opened in self._pages.valuerefs():
+                if pages := opened():
+                    last_first.callback(pages.close)
             for reference in self._transactions.valuerefs():
                 if transaction := reference():
                     last_first.callback(transaction._abort)
@@ -144,6 +149,15 @@ class Store(Uncopyable):
         transaction = Transaction(self._root, self, timeout)
         self._transactions[transaction.xid] = transaction
         return transaction
+
+    def pages(self, path: Path, page_bytes: int, guard: tuple[int, int] | None = None) -> Pages:
+        """Opens a file of pages, and makes an empty one if there is none.
+
+        `guard` is where in the first 512 bytes the file bears a 20-byte mark while undo is pending,
+        and where it has 20 zeros that can hold what the mark covers.
+        """
+        pages = self._pages[object()] = Pages(self._root, self, path, page_bytes, guard)
+        return pages
 
     def settle(self, path: Path) -> None:
         """Undoes whatever aborted transactions did to a path, or beneath a directory."""

@@ -1,0 +1,98 @@
+"""What the tests of SQLite share."""
+
+import contextlib
+import os
+import pathlib
+import signal
+import sqlite3
+import tempfile
+import traceback
+import unittest
+
+import rescind.sqlite
+
+ROWS = 20_000
+
+
+def fill(db, rows=ROWS):
+    db.executescript(f"""
+        CREATE TABLE t (id INTEGER PRIMARY KEY, n, pad);
+        WITH RECURSIVE each(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM each WHERE id < {rows})
+        INSERT INTO t SELECT id, 0, printf('%100d', id) FROM each;
+    """)
+
+
+def one(db, sql, *values):
+    return db.execute(sql, values).fetchall()[0][0]
+
+
+def total(db, schema="main"):
+    assert one(db, f"PRAGMA {schema}.integrity_check") == "ok"
+    return one(db, f"SELECT sum(n) FROM {schema}.t")
+
+
+def spill(db, schema="main"):
+    """Changes every row, so that most of them reach the file before any commit."""
+    db.execute(f"PRAGMA {schema}.cache_size = 10")
+    if not db.in_transaction:
+        db.execute("BEGIN")
+    db.execute(f"UPDATE {schema}.t SET n = n + 1")
+
+
+def start(work):
+    """Forks. The child is killed when `work` returns, while it still holds the result."""
+    if pid := os.fork():
+        return pid
+    try:
+        _held = work()
+        os.kill(os.getpid(), signal.SIGKILL)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def join(pid):
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL, "the child failed"
+
+
+def killed_after(work):
+    join(start(work))
+
+
+class DatabaseTest(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.root = pathlib.Path(folder.name).resolve()
+        self.path = self.root / "app.db"
+
+    def closing(self, db):
+        self.addCleanup(db.close)
+        return db
+
+    def connect(self, name="app.db", **options):
+        options = {"isolation_level": None, **options}
+        return self.closing(rescind.sqlite.connect(self.root / name, **options))
+
+    def stock(self, name="app.db"):
+        return self.closing(sqlite3.connect(self.root / name, isolation_level=None))
+
+    def make(self, name="app.db", rows=ROWS):
+        with contextlib.closing(self.stock(name)) as db:
+            fill(db, rows)
+
+    def is_guarded(self, name="app.db"):
+        """Closing a descriptor would drop this process's locks, so a child looks."""
+        if pid := os.fork():
+            return os.waitpid(pid, 0)[1] != 0
+        os._exit((self.root / name).read_bytes()[19:23] == b"rscd")
+
+    def crash(self, name="app.db", **options):
+        def work():
+            spill(db := self.connect(name, **options))
+            # More than the store holds back in memory.
+            db.execute("INSERT INTO t VALUES (NULL, 1, zeroblob(5000000))")
+            return db
+
+        killed_after(work)
+        self.assertTrue(self.is_guarded(name))
