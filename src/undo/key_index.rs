@@ -241,7 +241,9 @@ impl<W: Witness> KeyIndex<'_, W> {
     /// Makes `position`, which `chain` already holds, the key's newest pending record.
     #[inline]
     pub fn put(&mut self, spot: Spot, key: u64, chain: usize, position: u64) -> Result<(), Error> {
-        if !self.witness.vouches_for(spot.bucket, self.buckets[spot.bucket].seal) {
+        // A damaged entry may look free, and overwriting it would hide its loss.
+        let bucket = &self.buckets[spot.bucket];
+        if !(bucket.is_sound_at(spot.entry) && self.witness.vouches_for(spot.bucket, bucket.seal)) {
             return Err(unsound(spot.bucket));
         }
         let depth = &mut self.chains[chain].depth;
@@ -410,11 +412,13 @@ impl Bucket {
 
     #[cold]
     fn is_sound_but_for_flux(&self) -> bool {
-        (0..ENTRIES_PER_BUCKET).all(|entry| {
-            let tag = self.tags[entry];
-            tag == TAG_IN_FLUX
-                || fold(self.keys[entry] ^ self.positions[entry] ^ u64::from(tag)) == 0
-        })
+        (0..ENTRIES_PER_BUCKET).all(|entry| self.is_sound_at(entry))
+    }
+
+    #[inline(always)]
+    fn is_sound_at(&self, entry: usize) -> bool {
+        let tag = self.tags[entry];
+        tag == TAG_IN_FLUX || fold(self.keys[entry] ^ self.positions[entry] ^ u64::from(tag)) == 0
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rescind::store::disk::{Errno, Io};
+use rescind::store::disk::{Errno, FileType, Io};
 
 use super::contents::SECTOR_BYTES;
 use super::{Id, ROOT, State};
@@ -34,6 +34,10 @@ impl State {
 
     /// The space that a file would take with this range filled.
     fn space_of(&mut self, id: Id, filled: std::ops::Range<usize>) -> usize {
+        // As on most file systems, a short link's text lies in its inode.
+        if self.machine.inode(id).file_type == FileType::Symlink {
+            return 0;
+        }
         let (reserved, bytes) = (self.reserved_in(id), self.machine.inode(id).contents.bytes());
         if let Some(unit) = reserved {
             return bytes.len().max(filled.end).next_multiple_of(unit);
