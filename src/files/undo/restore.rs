@@ -234,8 +234,9 @@ fn restore_contents(
     identity: &Identity,
     contents: &Contents<'_>,
 ) -> Io<()> {
-    let (disk, file) =
-        (&root.disk, File::open(&root.disk, entry.parent.fd, entry.name, Open::Write)?);
+    // On a full disk, putting bytes back also reads them.
+    let how = if contents.bytes.is_empty() { Open::Write } else { Open::ReadWrite };
+    let (disk, file) = (&root.disk, File::open(&root.disk, entry.parent.fd, entry.name, how)?);
     let stat =
         Some(disk.stat(file.fd, b"")?).filter(|stat| identity.may_be(stat)).ok_or(Errno::STALE)?;
     if stat.size_bytes != contents.size_bytes {
