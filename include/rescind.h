@@ -1932,6 +1932,12 @@ rescind_status rescind_task_interrupt(rescind_task *task);
 #define RESCIND_FILE_LOCK 15
 
 /**
+ * Removes the directory `path` and all beneath it, in one move. The commit frees its space. A tree
+ * that holds a mount gives EBUSY, and a symbolic link ENOTDIR.
+ */
+#define RESCIND_FILE_RMTREE 16
+
+/**
  * One operation. Its kind says which fields count; leave the others zero.
  */
 typedef struct {

@@ -73,6 +73,9 @@ pub const RESCIND_FILE_REMOVEXATTR: u32 = 14;
 /// Keeps every other transaction from changing the file `path`, or from making it if it is missing,
 /// until this one ends. It is then safe to read the file, and to change it by what was read.
 pub const RESCIND_FILE_LOCK: u32 = 15;
+/// Removes the directory `path` and all beneath it, in one move. The commit frees its space. A tree
+/// that holds a mount gives EBUSY, and a symbolic link ENOTDIR.
+pub const RESCIND_FILE_RMTREE: u32 = 16;
 
 /// One operation. Its kind says which fields count; leave the others zero.
 #[repr(C)]
@@ -124,7 +127,9 @@ unsafe fn gather<'a, B>(
                 RESCIND_FILE_RENAME | RESCIND_FILE_SYMLINK..=RESCIND_FILE_REMOVEXATTR => {
                     text(raw.other)?
                 }
-                RESCIND_FILE_CREATE..=RESCIND_FILE_RMDIR | RESCIND_FILE_LOCK => b"",
+                RESCIND_FILE_CREATE..=RESCIND_FILE_RMDIR
+                | RESCIND_FILE_LOCK
+                | RESCIND_FILE_RMTREE => b"",
                 _ => return Err(Error::argument("unknown kind of file operation").into()),
             };
             let bytes = [
@@ -178,6 +183,7 @@ impl<B: AsRef<[u8]>> Gathered<B> {
             RESCIND_FILE_SYMLINK => Operation::Symlink { target: other, path },
             RESCIND_FILE_LINK => Operation::Link { existing: other, path },
             RESCIND_FILE_SETXATTR => Operation::Setxattr { path, name, value: data },
+            RESCIND_FILE_RMTREE => Operation::Rmtree { path },
             RESCIND_FILE_LOCK => Operation::Lock { path },
             _ => Operation::Removexattr { path, name },
         }

@@ -14,6 +14,7 @@ use super::paths::directories::{Directories, Directory};
 use super::records::inverse::Place;
 use super::root::Root;
 use super::unsynced::Unsynced;
+use super::walk::delete;
 use crate::os::disk::{Change, Errno, Fd, Io, Open};
 use crate::os::error::{DIRECTORY, Doing, Result};
 use crate::os::file::File;
@@ -137,10 +138,10 @@ impl Hold {
     pub fn remove(self, root: &Root, xid: u64) {
         let names = (1..=self.names_used.min(LOOSE)).map(|number| loose(xid, number));
         for name in names.chain(self.has_ballast.then(|| loose(xid, BALLAST))) {
-            let _ = remove_one(root, root.home.0, name.as_bytes());
+            let _ = delete(root, root.home.0, name.as_bytes());
         }
         if self.names_used > LOOSE {
-            let _ = empty_directory(root, xid, |dir, name| remove_one(root, dir, name));
+            let _ = empty_directory(root, xid, |dir, name| delete(root, dir, name));
         }
     }
 }
@@ -188,22 +189,14 @@ pub(super) fn remove(root: &Root, xid: u64, has_committed: bool) {
     };
     let dispose = |dir, name: &[u8]| match is_distrusted && !has_committed {
         true => abandon(root, xid, dir, name).map(drop),
-        false => remove_one(root, dir, name),
+        false => delete(root, dir, name),
     };
     let is_gone = |removed: Io<()>| matches!(removed, Ok(()) | Err(Errno::NOENT));
     let left =
         (1..=LOOSE).filter(|number| !is_gone(dispose(home, loose(xid, number).as_bytes()))).count();
-    let _ = remove_one(root, home, loose(xid, BALLAST).as_bytes());
+    let _ = delete(root, home, loose(xid, BALLAST).as_bytes());
     if is_gone(empty_directory(root, xid, dispose)) && left == 0 && is_distrusted {
-        let _ = remove_one(root, home, distrusted.as_bytes());
-    }
-}
-
-/// A directory that another program has put files into stays.
-fn remove_one(root: &Root, dir: Fd, name: &[u8]) -> Io<()> {
-    match root.disk.change(dir, name, Change::Unlink) {
-        Err(Errno::ISDIR) => root.disk.change(dir, name, Change::RemoveDirectory),
-        removed => removed,
+        let _ = delete(root, home, distrusted.as_bytes());
     }
 }
 

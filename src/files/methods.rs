@@ -122,6 +122,12 @@ impl Transaction {
         self.apply(&[Operation::Rmdir { path: path.as_ref() }])
     }
 
+    /// Removes a directory and all beneath it, in one move. The commit frees its space. A tree that
+    /// holds a mount gives `EBUSY`, and a symbolic link `ENOTDIR`.
+    pub fn rmtree(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.apply(&[Operation::Rmtree { path: path.as_ref() }])
+    }
+
     /// Makes a symbolic link. It may point anywhere, but is followed only within the root.
     pub fn symlink(&mut self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
         self.apply(&[Operation::Symlink { target: target.as_ref(), path: path.as_ref() }])

@@ -35,6 +35,7 @@ pub(crate) mod records;
 pub(crate) mod root;
 pub(crate) mod undo;
 mod unsynced;
+mod walk;
 
 pub use operations::operation::{DEFAULT_MODE, Operation};
 pub use paths::resolve::MAX_PATH_BYTES;

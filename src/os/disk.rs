@@ -154,6 +154,8 @@ pub trait Disk: Send + Sync {
     fn generation(&self, dir: Fd, name: &[u8]) -> u64;
     /// Calls `visit` with each name, until it returns false.
     fn list(&self, dir: Fd, name: &[u8], visit: &mut dyn FnMut(&[u8]) -> bool) -> Io<()>;
+    /// The path, from a directory, of some mount point beneath it.
+    fn mount_beneath(&self, dir: Fd, name: &[u8]) -> Io<Option<Vec<u8>>>;
     fn read_link(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>>;
     /// One attribute's value, or with `None` all their names, each followed by a zero.
     fn xattr(&self, dir: Fd, name: &[u8], attribute: Option<&[u8]>) -> Io<Vec<u8>>;

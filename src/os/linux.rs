@@ -83,6 +83,17 @@ fn set_mode(dir: Fd, name: &[u8], mode: u32) -> Io<()> {
     }
 }
 
+/// The mount table writes a space or a backslash as a backslash and three octal digits.
+fn unescaped(field: &[u8]) -> Vec<u8> {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
+        bytes.extend(rest);
+    }
+    bytes
+}
+
 /// When the machine started, to the nanosecond. The coarse clocks tick together, so it is exact.
 fn boot_time() -> u64 {
     loop {
@@ -280,6 +291,16 @@ impl Disk for Linux {
             }
         }
         Ok(())
+    }
+
+    fn mount_beneath(&self, dir: Fd, name: &[u8]) -> Io<Option<Vec<u8>>> {
+        let parent = fs::readlink(proc_path(dir, b""), Vec::new())?.into_bytes();
+        let top = [parent.strip_suffix(b"/").unwrap_or(&parent), b"/", name, b"/"].concat();
+        let table = std::fs::read("/proc/thread-self/mountinfo").map_err(errno_of)?;
+        let points = table
+            .split(|&byte| byte == b'\n')
+            .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
+        Ok(points.map(unescaped).find_map(|point| Some(point.strip_prefix(&top[..])?.to_vec())))
     }
 
     fn read_link(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>> {

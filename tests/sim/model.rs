@@ -132,6 +132,10 @@ impl Root {
         self.paths.insert(path.into(), id);
     }
 
+    fn remove_tree(&mut self, top: &str) {
+        self.paths.retain(|path, _| path != top && !path.starts_with(&format!("{top}/")));
+    }
+
     fn at(&mut self, path: &str) -> &mut Node {
         let id = self
             .paths
@@ -180,6 +184,7 @@ impl Root {
                 drop(self.at(path).attributes.xattrs.remove(name.as_bytes()))
             }
             Op::Unlink(path) | Op::Rmdir(path) => drop(self.paths.remove(path)),
+            Op::Rmtree(top) => self.remove_tree(top),
             Op::Link(existing, path) => drop(self.paths.insert(path.clone(), self.paths[existing])),
 
             Op::Rename(old, new) => {

@@ -21,6 +21,7 @@ pub enum Op {
     Unlink(String),
     Mkdir(String, u32),
     Rmdir(String),
+    Rmtree(String),
     Symlink(String, String),
     Link(String, String),
     SetXattr(String, &'static str, Vec<u8>),
@@ -97,7 +98,7 @@ impl Op {
         let offset = if rng.bool() { rng.u64(..most_bytes) } else { rng.u64(..16) };
         let mode = MODES[rng.usize(..2 * MODES.len()).saturating_sub(MODES.len())];
         let attribute = rng.choice(["user.one", "user.two"]).unwrap();
-        match rng.u8(..if listing.iter().all(|(_, is_directory)| *is_directory) { 4 } else { 23 }) {
+        match rng.u8(..if listing.iter().all(|(_, is_directory)| *is_directory) { 4 } else { 24 }) {
             0..2 => Self::Create(paths.vacant(), data, mode),
             3 => Self::Replace(paths.existing(Some(false)), data),
             4..7 => Self::Write(paths.existing(Some(false)), offset, data),
@@ -108,6 +109,7 @@ impl Op {
             14 => Self::Unlink(paths.existing(Some(false))),
             2 | 15 => Self::Mkdir(paths.vacant(), mode),
             16 => Self::Rmdir(paths.existing(Some(true))),
+            23 => Self::Rmtree(paths.existing(Some(true))),
             17 => Self::Symlink(rng.choice(targets).unwrap().to_string(), paths.vacant()),
             18 => Self::Link(paths.existing(Some(false)), paths.vacant()),
             19 | 20 => {
@@ -123,6 +125,7 @@ impl Op {
             Self::Create(path, ..) | Self::Link(_, path) => listing.push((path.clone(), false)),
             Self::Mkdir(path, _) => listing.push((path.clone(), true)),
             Self::Unlink(gone) | Self::Rmdir(gone) => listing.retain(|(path, _)| path != gone),
+            Self::Rmtree(gone) => listing.retain(|(path, _)| !path.starts_with(gone)),
             Self::Rename(old, new) => {
                 for (path, _) in listing.iter_mut().filter(|(path, _)| path.starts_with(old)) {
                     path.replace_range(..old.len(), new);
@@ -151,6 +154,7 @@ impl Op {
             Self::Unlink(path) => Operation::Unlink { path: at(path) },
             Self::Mkdir(path, mode) => Operation::Mkdir { path: at(path), mode: *mode },
             Self::Rmdir(path) => Operation::Rmdir { path: at(path) },
+            Self::Rmtree(path) => Operation::Rmtree { path: at(path) },
             Self::Symlink(target, path) => {
                 Operation::Symlink { target: at(target), path: at(path) }
             }

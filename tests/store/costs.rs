@@ -75,7 +75,7 @@ pub fn pull_all(store: &Store, scope: Scope) -> usize {
 }
 
 /// The records read and the syncs.
-fn cost_of(store: &Store, work: impl FnOnce()) -> (u64, u64) {
+pub fn cost_of(store: &Store, work: impl FnOnce()) -> (u64, u64) {
     let before = store.counters().unwrap();
     work();
     let after = store.counters().unwrap();

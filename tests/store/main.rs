@@ -16,5 +16,6 @@ mod sharing;
 mod space;
 mod staleness;
 mod tasks;
+mod trees;
 mod twin;
 mod waits;

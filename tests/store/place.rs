@@ -261,7 +261,7 @@ impl Place {
 }
 
 /// Lets an ordinary user remove the tree.
-fn open_up(dir: &Path) {
+pub fn open_up(dir: &Path) {
     let _ = fs::set_permissions(dir, fs::Permissions::from_mode(0o700));
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries

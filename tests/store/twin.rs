@@ -11,7 +11,7 @@ use rustix::fs::XattrFlags;
 
 use crate::child::killed_after;
 use crate::operation::{self, Op, Variety};
-use crate::place::{Place, SMALL, Tree, USER, as_user, can, is_root, quiet};
+use crate::place::{Place, SMALL, Tree, USER, as_user, can, is_root, open_up, quiet};
 
 pub const VARIETY: Variety = Variety {
     targets: &["a", "b", "c/", "b/a", "../a", "./d"],
@@ -44,6 +44,18 @@ fn replace_directly(twin: &Place, path: &str, data: &[u8]) -> io::Result<()> {
     fs::rename(&new, path)
 }
 
+/// What `rmtree` stands for: whoever could remove the directory if it were empty removes all of it.
+fn remove_tree_directly(twin: &Place, path: &str) -> io::Result<()> {
+    match fs::remove_dir(twin.at(path)) {
+        Err(error) if error.raw_os_error() == Some(libc::ENOTEMPTY) && !path.ends_with("..") => {
+            let top = twin.at(path).canonicalize()?;
+            as_user(0, || open_up(&top));
+            as_user(0, || fs::remove_dir_all(top))
+        }
+        removed => removed,
+    }
+}
+
 fn directly(twin: &Place, op: &Op) -> io::Result<()> {
     let for_writing = |path| File::options().write(true).open(twin.at(path));
     match op {
@@ -62,6 +74,7 @@ fn directly(twin: &Place, op: &Op) -> io::Result<()> {
         Op::Unlink(path) => fs::remove_file(twin.at(path)),
         Op::Mkdir(path, mode) => DirBuilder::new().mode(*mode).create(twin.at(path)),
         Op::Rmdir(path) => fs::remove_dir(twin.at(path)),
+        Op::Rmtree(path) => remove_tree_directly(twin, path),
         Op::Symlink(target, path) => std::os::unix::fs::symlink(target, twin.at(path)),
         Op::Link(existing, path) => fs::hard_link(twin.at(existing), twin.at(path)),
         Op::SetXattr(path, name, value) => {
@@ -76,7 +89,7 @@ fn directly(twin: &Place, op: &Op) -> io::Result<()> {
 fn has_one_errno(op: &Op) -> bool {
     match op {
         Op::Rename(old, new) => !old.ends_with('/') && !new.ends_with('/'),
-        _ => !matches!(op, Op::Replace(..)),
+        _ => !matches!(op, Op::Replace(..) | Op::Rmtree(_)),
     }
 }
 

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _Kind = IntEnum(
     "_Kind",
     "CREATE REPLACE WRITE TRUNCATE CHMOD CHOWN RENAME UNLINK MKDIR RMDIR "
-    "SYMLINK LINK SETXATTR REMOVEXATTR LOCK",
+    "SYMLINK LINK SETXATTR REMOVEXATTR LOCK RMTREE",
 )
 # What the built-in `open` would give a new file.
 DEFAULT_MODE = 2**32 - 1
@@ -119,6 +119,10 @@ class Operations(Uncopyable, ABC, Generic[Result]):
 
     def rmdir(self, path: Path) -> Result:
         return self._do(Operation(_Kind.RMDIR, path))
+
+    def rmtree(self, path: Path) -> Result:
+        """Removes a directory and all beneath it, in one move. Links are never followed."""
+        return self._do(Operation(_Kind.RMTREE, path))
 
     def symlink(self, target: Path, path: Path) -> Result:
         return self._do(Operation(_Kind.SYMLINK, path, target))

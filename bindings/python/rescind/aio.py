@@ -130,7 +130,6 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
     read_bytes = _awaited(transaction.Transaction.read_bytes)
     read_text = _awaited(transaction.Transaction.read_text)
     makedirs = _awaited(transaction.Transaction.makedirs)
-    rmtree = _awaited(transaction.Transaction.rmtree)
     savepoint = _awaited(transaction.Transaction.savepoint)
     rollback_to = _awaited(transaction.Transaction.rollback_to)
     commit = _awaited(transaction.Transaction.commit, to_end=True)

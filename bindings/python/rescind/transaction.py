@@ -6,7 +6,6 @@ import contextlib
 import io
 import math
 import os
-import stat
 import time
 import weakref
 from collections.abc import Iterator
@@ -165,25 +164,6 @@ class Transaction(Operations[None]):
                     if is_last and not (exist_ok and os.path.isdir(self._root.settled(path))):
                         raise
                 missing.pop()
-
-    def rmtree(self, path: Path) -> None:
-        """Removes a directory and all beneath it. Links are removed, and never followed."""
-        self._flush()
-        with self._root.reading(path, follow=False) as top:
-            is_tree = stat.S_ISDIR(os.lstat(top.rstrip(b"/")).st_mode)
-        with self.batch() as batch:
-            directories = [(top, os.fsencode(path))] if is_tree else []
-            for absolute, directory in directories:
-                with os.scandir(absolute) as entries:
-                    for entry in entries:
-                        name = os.path.join(directory, entry.name)
-                        if entry.is_dir(follow_symlinks=False):
-                            directories.append((entry.path, name))
-                        else:
-                            batch.unlink(name)
-            for _, directory in directories[:0:-1]:
-                batch.rmdir(directory)
-            batch.rmdir(path)
 
     def open(
         self,

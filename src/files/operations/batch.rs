@@ -130,6 +130,7 @@ fn plan_operation<'a>(
         Operation::Link { existing, path } => planner.link(existing, path),
         Operation::Setxattr { path, name, value } => planner.change_xattr(path, name, Some(value)),
         Operation::Removexattr { path, name } => planner.change_xattr(path, name, None),
+        Operation::Rmtree { path } => planner.rmtree(path),
         Operation::Lock { path } => planner.lock(path),
     }
 }

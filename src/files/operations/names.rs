@@ -4,6 +4,7 @@
 //! or replaced is moved to the hold. A directory or a link inherits from where it is made, so it is
 //! made beside its name, under one that was logged first.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -13,17 +14,28 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::planner::{Planner, irreversible};
 use super::step::{Action, Keys, Step, Then, move_error};
 use super::values::{check_mode, creation_mode};
+use crate::ErrorKind;
 use crate::files::hold::Unlogged;
 use crate::files::paths::keys;
-use crate::files::paths::resolve::{Ending, Found, Stop, check_text};
+use crate::files::paths::resolve::{Ending, Found, Stop, check_text, outside};
 use crate::files::records::inverse::{Inverse, Likeness, Place};
-use crate::os::disk::{Change, Errno, FileType, Open, Stat};
+use crate::files::root::Root;
+use crate::os::disk::{Change, Errno, Fd, FileType, Io, Open, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 
 const STICKY: u32 = 0o1000;
 /// A rename over another file reads this much, so that a copy of the root can tell the two apart.
 const MOST_HASHED_BYTES: u64 = 16 << 10;
+
+pub(super) fn refuse_mounts(root: &Root, dir: Fd, name: &[u8]) -> Result<()> {
+    let found = root.disk.mount_beneath(dir, name);
+    let Some(point) = found.map_err(|errno| Error::io(errno, "reading the mount table"))? else {
+        return Ok(());
+    };
+    let cause = std::format!("the tree holds a mount, at {:?}", OsStr::from_bytes(&point));
+    Err(Error::new(ErrorKind::Io, cause).with_errno(Errno::BUSY))
+}
 
 impl<'a> Planner<'_, '_, 'a> {
     /// The system looks at a directory's permissions before most other objections.
@@ -178,6 +190,33 @@ impl<'a> Planner<'_, '_, 'a> {
         }
     }
 
+    pub fn rmtree(&mut self, path: &Path) -> Result<(), Stop> {
+        let found = self.resolve(path, false)?;
+        match (found.stat.ok_or(Errno::NOENT)?.file_type, found.ending) {
+            _ if found.path.is_empty() => Err(outside("the root itself cannot be removed").into()),
+            (_, Ending::Dot | Ending::DotDot) => Err(Errno::INVAL.into()),
+            (FileType::Directory, _) => {
+                self.ready_to_hold(found)?.map_or(Ok(()), |found| self.remove(found))
+            }
+            _ => Err(Errno::NOTDIR.into()),
+        }
+    }
+
+    /// Checks that a whole tree can go to the hold. `None` is as in `ready_to_remove`.
+    pub fn ready_to_hold(&mut self, found: Found) -> Result<Option<Found>, Stop> {
+        self.guard.exclude_others(keys::inode(self.root, &found.existing()?))?;
+        self.check_mounts(&found)?;
+        self.ready_to_move(found, Ok(()))
+    }
+
+    /// A mount would move with its tree, and could then be neither used nor freed.
+    pub fn check_mounts(&self, found: &Found) -> Result<(), Stop> {
+        if found.existing()?.mount != found.parent.mount {
+            return Err(move_error(Errno::BUSY).into());
+        }
+        refuse_mounts(self.root, found.parent.fd, found.name()).map_err(Stop::Failed)
+    }
+
     fn remove(&mut self, mut found: Found) -> Result<(), Stop> {
         let ((identity, key), held) = (self.claim(&mut found)?, self.new_held()?);
         self.moves(
@@ -201,6 +240,11 @@ impl<'a> Planner<'_, '_, 'a> {
         if !is_empty {
             return Err(self.refuse(&found, Errno::NOTEMPTY));
         }
+        self.ready_to_move(found, listed)
+    }
+
+    fn ready_to_move(&mut self, found: Found, listed: Io<()>) -> Result<Option<Found>, Stop> {
+        let (disk, stat) = (&self.root.disk, found.existing()?);
         match listed.and_then(|()| disk.check_writable(found.parent.fd, found.name())) {
             Err(Errno::ACCESS) => disk.check_writable(found.parent.fd, b"")?,
             allowed => return Ok(allowed.map(|()| Some(found))?),

@@ -26,6 +26,7 @@ pub enum Operation<'a> {
     Setxattr { path: &'a Path, name: &'a [u8], value: &'a [u8] },
     Removexattr { path: &'a Path, name: &'a [u8] },
     Lock { path: &'a Path },
+    Rmtree { path: &'a Path },
 }
 
 impl<'a> Operation<'a> {
@@ -46,6 +47,7 @@ impl<'a> Operation<'a> {
             | Self::Link { path, .. }
             | Self::Setxattr { path, .. }
             | Self::Removexattr { path, .. }
+            | Self::Rmtree { path }
             | Self::Lock { path } => path,
         }
     }

@@ -349,6 +349,10 @@ impl Disk for Sim {
         Ok(())
     }
 
+    fn mount_beneath(&self, _: Fd, _: &[u8]) -> Io<Option<Vec<u8>>> {
+        self.look().map(|_| None)
+    }
+
     fn read_link(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>> {
         let machine = &mut self.look()?.machine;
         let inode = machine.inode(machine.find(dir, name)?);

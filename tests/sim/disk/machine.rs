@@ -105,11 +105,12 @@ impl Machine {
 
     pub fn find(&self, dir: Fd, name: &[u8]) -> Io<Id> {
         let id = *self.descriptors.get(&dir).expect("a closed descriptor was used");
-        assert!(!name.contains(&b'/') && name != b"..", "a name is one component");
+        assert!(!name.contains(&b'/'), "a name is one component");
         match (name, &self.inodes[&id]) {
             (b"", _) => Ok(id),
             (_, inode) if inode.file_type != FileType::Directory => Err(Errno::NOTDIR),
             (b".", _) => Ok(id),
+            (b"..", _) => self.parent(id).ok_or(Errno::NOENT),
             _ if name.len() > 255 => Err(Errno::NAMETOOLONG),
             (_, inode) => inode.entries.get(name).copied().ok_or(Errno::NOENT),
         }
