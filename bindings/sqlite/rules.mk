@@ -72,3 +72,15 @@ $(SQLITE_BUILD)/django/installed:
 test-sqlite-django: $(SQLITE_BUILD)/django/installed all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
 	    $(<D)/bin/python -m unittest discover -s bindings/sqlite/django
+
+.PHONY: demo-sqlite bench-speedtest1
+demo: demo-sqlite
+demo-sqlite: $(SQLITE_EXTENSION)
+	@RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
+	    $(PYTHON) bindings/sqlite/demo.py
+
+BENCH_LIBS_sqlite := -lsqlite3
+build/bench/sqlite: | $(SQLITE_EXTENSION)
+
+bench-speedtest1: $(SQLITE_BUILD)/speedtest1 $(SQLITE_EXTENSION)
+	@LD_LIBRARY_PATH="$(CURDIR)/build/lib" $(PYTHON) $(SQLITE_SUITES)/speed.py $<

@@ -83,7 +83,8 @@ impl Reading<'_> {
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<usize> {
         let (root, page_bytes) = (self.site.root, self.file.shape.page_bytes);
         let (number, within) = (offset / page_bytes, (offset % page_bytes) as usize);
-        let mut count = self.file.read(root, offset, into)?;
+        let in_file = self.file.read(root, offset, into)?;
+        let mut count = in_file;
         let (owner, (base_bytes, grower)) =
             (self.site.owner(self.file.page_key(number), None)?, self.size_owner()?);
         let mut take_from = |page: &[u8]| {
@@ -111,7 +112,7 @@ impl Reading<'_> {
             }
         }
         let size_bytes =
-            base_bytes.unwrap_or_else(|| self.held_size(grower).max(offset + count as u64));
+            base_bytes.unwrap_or_else(|| self.held_size(grower).max(offset + count.max(in_file) as u64));
         let length = size_bytes.saturating_sub(offset).min(into.len() as u64) as usize;
         into[count.min(length)..length].fill(0);
         Ok(length)

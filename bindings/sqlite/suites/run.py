@@ -13,7 +13,11 @@ from pathlib import Path
 
 SOURCE, PROGRAMS, *BUILDS = (Path(argument).resolve() for argument in sys.argv[1:])
 TCL_FILES = ("trans*.test", "savepoint*.test", "*vacuum*.test", "attach*.test", "rollback*.test")
-MPTEST_SCRIPTS = ("multiwrite01", "crash01", "config01", "config02")
+TCL_DRIVER = Path(__file__).resolve().with_name("without_wal.tcl")
+# Some tests need a file that they cannot read.
+AS_ANY_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+# config01 does nothing unless the VFS is "unix".
+MPTEST_SCRIPTS = ("multiwrite01", "crash01", "config02")
 EXCLUSIONS = [
     pattern
     for line in Path(__file__).with_name("exclusions.txt").read_text().splitlines()
@@ -29,7 +33,7 @@ def is_excluded(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in EXCLUSIONS)
 
 
-def run(build: Path, *command: str | Path, is_stock: bool = False) -> str:
+def run(build: Path, *command: str | Path, has_store: bool | None = True) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(
             command,
@@ -40,7 +44,7 @@ def run(build: Path, *command: str | Path, is_stock: bool = False) -> str:
             timeout=1200,
         )
         output = done.stdout.decode(errors="replace")
-        if done.returncode < 0 or is_stock == any(Path(scratch).rglob(".rescind")):
+        if done.returncode < 0 or has_store not in (None, any(Path(scratch).rglob(".rescind"))):
             raise Failure(f"it crashed, or used the wrong VFS:\n{output[-3000:]}")
     return output
 
@@ -59,12 +63,13 @@ def mptest(build: Path, script: str) -> str:
 
 def speedtest1(build: Path) -> str:
     command: list[str | Path] = [PROGRAMS / "speedtest1", "--verify", "--size", "20", "test.db"]
-    answers = summary(run(build, *command, is_stock=True), r"Verification Hash: \w+ \w+")[0]
+    answers = summary(run(build, *command, has_store=False), r"Verification Hash: \w+ \w+")[0]
     return summary(run(build, *command, "--vfs", "rescind"), answers)[0]
 
 
 def tcl(build: Path, path: Path) -> str:
-    output = run(build, PROGRAMS / "tcl/testfixture", path, "--maxerror=100000", "--verbose=0")
+    options = ("--maxerror=100000", "--verbose=0")
+    output = run(build, *AS_ANY_USER, PROGRAMS / "tcl/testfixture", TCL_DRIVER, path, *options, has_store=None)
     counts = summary(output, r"(\d+) errors out of (\d+) tests")
     failed = re.findall(r"^!Failures on these tests: (.*)", output, re.MULTILINE)
     names = failed[0].split() if failed else []

@@ -82,12 +82,12 @@ struct Control {
 struct Releases([AtomicU64; 2]);
 
 #[repr(transparent)]
-struct Latch(Mutex);
+struct Latches([Mutex; LATCHES]);
 
 const LATCHES: usize = 64;
 
 shareable!(atomic Control);
-shareable!(atomic Latch);
+shareable!(atomic Latches);
 shareable!(atomic Releases);
 
 /// The log and all that is derived from it, as one process has them open.
@@ -102,7 +102,7 @@ pub(crate) struct Books {
     space: Space,
     control: Part<Control>,
     releases: Part<Releases>,
-    latches: Part<Latch>,
+    latches: Part<Latches>,
 }
 
 impl Books {
@@ -117,7 +117,7 @@ impl Books {
         Ok(Self {
             control: carver.state(),
             releases: carver.state(),
-            latches: carver.array(LATCHES),
+            latches: carver.state(),
             index: Index::open(home, log.mode, carver)?,
             line: Line::new(carver, transactions),
             slots: Slots::new(carver, transactions),
@@ -157,7 +157,7 @@ impl Books {
     /// A short lock for a piece's own use, which some other keys share. It comes before the mutex.
     pub fn latch(&self, key: u64) -> Result<Held<'_, Presence>> {
         self.presence.check_process()?;
-        self.latches.all()[key as usize % LATCHES].0.lock(&*self.presence)
+        self.latches.0[key as usize % LATCHES].lock(&*self.presence)
     }
 
     /// False only if no unfinished transaction has taken or announced the key.

@@ -285,12 +285,10 @@ impl Disk for Sim {
     }
 
     fn is_locked(&self, fd: Fd, first_byte: u64, count: u64) -> Io<bool> {
-        Ok(self
-            .look()?
-            .machine
-            .locks
-            .iter()
-            .any(|lock| lock.0 != fd && (first_byte..first_byte + count).contains(&lock.1)))
+        let machine = &self.look()?.machine;
+        let is_beside = |other| other != fd && machine.find(other, b"") == machine.find(fd, b"");
+        let bytes = first_byte..first_byte + count;
+        Ok(machine.locks.iter().any(|lock| bytes.contains(&lock.1) && is_beside(lock.0)))
     }
 
     /// Time passes only for a sleeper whom nothing has woken by its next turn.
