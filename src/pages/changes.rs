@@ -39,6 +39,8 @@ pub(super) struct Changes {
     pub token: Token,
     /// The share is logged, and no file operation or rollback has come since.
     pub is_shared: bool,
+    /// Where the share's record ends. Older records tell nothing of the file as it is now.
+    pub shared_at: u64,
     pub size: Option<Size>,
     /// `None` if nothing is ever synced, and so nothing need wait.
     pub held: Option<Arc<Held>>,

@@ -111,8 +111,8 @@ impl Reading<'_> {
                 }
             }
         }
-        let size_bytes =
-            base_bytes.unwrap_or_else(|| self.held_size(grower).max(offset + count.max(in_file) as u64));
+        let size_bytes = base_bytes
+            .unwrap_or_else(|| self.held_size(grower).max(offset + count.max(in_file) as u64));
         let length = size_bytes.saturating_sub(offset).min(into.len() as u64) as usize;
         into[count.min(length)..length].fill(0);
         Ok(length)

@@ -1,6 +1,6 @@
 //! Taking a paged file's keys, and logging what a write or a new size would destroy.
-//! 1. A page is logged once between two savepoints, and not at all if a record of the size since the
-//!    last of them would cut it off.
+//! 1. A page is logged once between two savepoints or file operations, and not at all if a record of the
+//!    size since the last of them would cut it off.
 //! 2. Whoever logs a page that the file does not wholly have takes the size first.
 //! 3. Beyond where an owner of the size found the file, every page is that owner's.
 
@@ -89,15 +89,15 @@ pub(super) fn share(
                     .or(survey.promised)
                     .map_or_else(|| new_token(work, shape), Ok)?,
                 is_shared: true,
+                shared_at: 0,
                 size: None,
                 unflushed: None,
                 is_raised: shape.guard.is_none(),
                 is_unsynced: false,
             };
             for part in shape.guard.map(|_| Part::Duty).into_iter().chain([Part::Share]) {
-                if changes.log(work.writer, part)?.is_none() {
-                    return Ok(None);
-                }
+                let Some(end) = changes.log(work.writer, part)? else { return Ok(None) };
+                changes.shared_at = end;
             }
             Ok(Some(changes))
         },
@@ -221,11 +221,14 @@ fn log_page(
 ) -> Result<Option<()>, Stop> {
     let (key, size_key) = (changes.file.page_key(number), changes.file.size_key());
     let (start, end) = (number * page.len() as u64, (number + 1) * page.len() as u64);
-    if fresh_size(work, changes).is_some_and(|size| start >= size.before_bytes)
-        || (work.check(key)?
-            && work.writer.is_after_savepoint(work.writer.newest(key, Family::Files)?))
-    {
+    if fresh_size(work, changes).is_some_and(|size| start >= size.before_bytes) {
         return Ok(Some(()));
+    }
+    if work.check(key)? {
+        let newest = work.writer.newest(key, Family::Files)?;
+        if newest >= changes.shared_at && work.writer.is_after_savepoint(newest) {
+            return Ok(Some(()));
+        }
     }
     if changes.size.is_none() {
         work.writer.watch(size_key);

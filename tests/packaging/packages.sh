@@ -22,8 +22,8 @@ use_python_package() {
     echo "pip install $1"
     venv/bin/pip install --quiet "$1"
     venv/bin/python - "$version" <<'PYTHON'
-import pathlib, sys
-import rescind
+import contextlib, pathlib, sys, tempfile
+import rescind, rescind.sqlite
 
 table = rescind.PreparedTable(4)
 table.add(7, "a", 10, 20)
@@ -31,6 +31,17 @@ assert table.find(gid="a").xid == 7
 assert rescind.__version__ == sys.argv[1]
 package = pathlib.Path(rescind.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists()
+
+with tempfile.TemporaryDirectory() as root:
+    with contextlib.closing(rescind.sqlite.connect(f"{root}/app.db", files="media")) as db:
+        db.execute("CREATE TABLE t AS SELECT zeroblob(2000000) AS v")
+        db.execute("INSERT INTO rescind_files (path, data) VALUES ('a/b', 'kept')")
+        db.commit()
+        db.execute("UPDATE t SET v = randomblob(2000000)")
+        db.execute("DELETE FROM rescind_files")
+        db.rollback()
+        assert db.execute("SELECT v = zeroblob(2000000) FROM t").fetchall() == [(1,)]
+    assert pathlib.Path(root, "media/a/b").read_text() == "kept"
 PYTHON
     readme_example python | (cd "$(mktemp -dp "$scratch")" && "$scratch/venv/bin/python")
     venv/bin/rescind --version | grep -F "$version"
@@ -79,6 +90,8 @@ c_libraries() {
     make_install PREFIX="$(realpath --relative-to="$root" "$scratch")/prefix"
     use_c_libraries "$scratch/prefix/lib"
     prefix/bin/rescind --version | grep -F "$version"
+    sqlite3 -bail :memory: ".load $scratch/prefix/lib/rescind_sqlite" ".open file:app.db?vfs=rescind" \
+        "CREATE TABLE t (v)" .vfsname | grep -x rescind
 
     make_install PREFIX=/opt/rescind DESTDIR="$scratch/stage"
     grep -x prefix=/opt/rescind stage/opt/rescind/lib/pkgconfig/rescind.pc >/dev/null

@@ -59,6 +59,12 @@ fn on_disk(sim: &Sim) -> Vec<u8> {
     machine.inode(file).contents.bytes().to_vec()
 }
 
+fn trace(what: std::fmt::Arguments<'_>) {
+    if std::env::var_os("RESCIND_TRACE").is_some() {
+        eprintln!("{what}");
+    }
+}
+
 fn expect(is_right: bool, what: &str) -> std::result::Result<(), Objection> {
     if is_right { Ok(()) } else { Err(what.into()) }
 }
@@ -198,6 +204,9 @@ impl Run {
             (Change::Resize(size), false) => pages.resize(transaction, *size as u64),
             (Change::Resize(size), true) => transaction.truncate(PATH, *size as u64),
         };
+        let (Change::Write(at, _) | Change::Resize(at)) = change;
+        let end = changed(Vec::new(), [&change]).len();
+        trace(format_args!("  {at}..{end}, as a file operation: {is_file_operation}: {done:?}"));
         match done {
             Err(error) if error.kind() == ErrorKind::Conflict && !is_alone => Ok(()),
             done => done.map(|()| changes.push(change)),
@@ -218,6 +227,7 @@ impl Run {
         }
         let at = self.rng.usize(..self.open.len());
         let open = &mut self.open[at];
+        trace(format_args!("step {choice} for {}, or by handle {handle}", open.transaction.xid()));
         match choice {
             1 | 2 => open.savepoints.push((open.transaction.savepoint()?, open.changes.len())),
             3 | 4 if !open.savepoints.is_empty() => {
@@ -269,7 +279,11 @@ impl Run {
                 Err(error) if error.kind() == ErrorKind::Conflict && !is_alone => {
                     expect(!self.shape.is_guarded, "a read conflicts with pages")?;
                 }
-                found => expect(found? == expected, &format!("{view:?} is wrong"))?,
+                found => {
+                    let found = found?;
+                    let at = found.iter().zip(&expected).take_while(|(a, b)| a == b).count();
+                    expect(found == expected, &format!("{view:?} is wrong from byte {at}"))?;
+                }
             }
         }
         Ok(())
@@ -281,6 +295,7 @@ impl Run {
 
     /// Goes on from a crash, with the model that it left.
     fn crash(&mut self, crash: Crash) -> std::result::Result<(), Objection> {
+        trace(format_args!("{crash:?}, with pages of {}", self.shape.page_bytes));
         let (next, mut allowed) = (self.sim.after(crash), self.allowed());
         let at = self.shape.judge(&next.after(Crash::Kill), &allowed, &mut self.rng)?;
         (self.model, self.deciding) = (allowed.swap_remove(at), None);
@@ -344,7 +359,15 @@ fn a_paged_file_survives_a_crash_at_every_call() {
 
 #[test]
 fn a_paged_file_follows_its_model() {
-    (100..160).for_each(|seed| _ = run(seed, false));
+    crate::number_in("RESCIND_SEED")
+        .map_or(100..160, |seed| seed..seed + 1)
+        .for_each(|seed| _ = run(seed, false));
+}
+
+#[test]
+#[ignore = "it runs until it is stopped"]
+fn tmp_many() {
+    (1000..3000).for_each(|seed| _ = run(seed, seed % 41 == 0));
 }
 
 #[test]
@@ -352,7 +375,8 @@ fn each_call_of_a_paged_file_fails_in_turn() {
     for seed in [0, 1, 3] {
         let first = Run::new(seed).sim.state().calls;
         for call in first + 1..first + 250 {
-            let done = Run::new(seed).go(60, Plan { failing: vec![call], ..Plan::default() });
+            let plan = Plan { failing: vec![call], fails_between_sectors: true, ..Plan::default() };
+            let done = Run::new(seed).go(60, plan);
             done.unwrap_or_else(|objection| panic!("seed {seed}, call {call}: {objection}"));
         }
     }

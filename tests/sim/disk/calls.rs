@@ -201,6 +201,9 @@ impl Disk for Sim {
             state.check_space(id, offset, bytes.len())?;
         }
         let count = if outcome.is_ok() { bytes.len() } else { state.rng.usize(..=bytes.len()) };
+        let is_rounded = outcome.is_err() && state.plan.fails_between_sectors;
+        let count =
+            count.saturating_sub(if is_rounded { (offset as usize + count) % 512 } else { 0 });
         if count != 0 {
             state.touch(fd)?.write(offset as usize, &bytes[..count]);
         }

@@ -51,6 +51,8 @@ pub struct Plan {
     pub crashes: &'static [Crash],
     /// The calls to fail, counted from the machine's start.
     pub failing: Vec<u64>,
+    /// A write that fails stops at a sector's edge, as on Linux, and not at any byte.
+    pub fails_between_sectors: bool,
     /// Every call that needs space fails.
     pub is_full: bool,
     /// No call may take the space in use past this many bytes.
