@@ -25,7 +25,7 @@ PG_SUITES := $(addprefix test-postgres-,regression isolation recovery)
 PG_CONFIG_15 ?= /usr/lib/postgresql/15/bin/pg_config
 PG_CONFIG_18 ?= $(PG_DIR)/conda-18/bin/pg_config
 PG_CONFIG_linked := $(PG_DIR)/install/linked/bin/pg_config
-PG_EXTENSION := $(wildcard bindings/postgres/extension/* bindings/postgres/tests/interrupter/*) \
+PG_EXTENSION := $(wildcard $(addprefix bindings/postgres/,extension/* extension/*/* tests/interrupter/*)) \
                 bindings/postgres/stage_extension.sh include/rescind.h build/lib/librescind.a
 PG_EXTENSION_TESTS := $(addprefix test-postgres-extension-,15 18 linked)
 

@@ -8,10 +8,9 @@ RESCIND := $(abspath $(HERE)../../..)
 ARCHIVE := $(RESCIND)/build/lib/librescind.a
 
 MODULE_big = rescind_files
-OBJS = beneath.o changes.o fate.o messages.o module.o pending.o reads.o resolver.o runs.o shared.o \
-       store.o transaction.o waits.o worker.o
+OBJS = $(notdir $(patsubst %.c,%.o,$(wildcard $(HERE)*.c $(HERE)replication/*.c)))
 EXTENSION = rescind_files
-DATA = rescind_files--1.0.sql
+DATA = rescind_files--1.0.sql rescind_files--1.0--1.1.sql
 
 PG_CPPFLAGS = -I$(RESCIND)/include
 PG_CFLAGS = -Wno-declaration-after-statement
@@ -22,5 +21,6 @@ override with_llvm = no
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
 
-$(OBJS): $(HERE)extension.h $(RESCIND)/include/rescind.h
+vpath %.c $(HERE)replication
+$(OBJS): $(wildcard $(HERE)*.h $(HERE)replication/*.h) $(RESCIND)/include/rescind.h
 $(shlib): $(ARCHIVE) $(HERE)exports.map

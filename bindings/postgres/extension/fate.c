@@ -3,11 +3,13 @@
  *    which of its runs, flushed the xid to WAL, and where. Release 0.1 wrote only the first three.
  * 2. An xid is believed only by a data directory that descends from that WAL. Any other may have
  *    issued the same xid to another transaction.
+ *    A root that replication has found to fit vouches for the timelines that the server descends from.
  * 3. Doubt is noted in the store's directory, and lasts until someone resolves it. */
 #include "extension.h"
 
 #include <unistd.h>
 
+#include "access/timeline.h"
 #include "access/xlog.h"
 #include "storage/procarray.h"
 #include "utils/snapmgr.h"
@@ -16,18 +18,30 @@
 #define TransamVariables ShmemVariableCache
 #endif
 
+/* In place of a run. */
+#define REPLAYED 0
+
 typedef struct {
     TimeLineID timeline;
     unsigned long long xid, system, run, position;
     bool names_cluster;
 } Origin;
 
-void name_prepared(rescind_unfinished *transaction, FullTransactionId xid, XLogRecPtr position) {
+static void name(rescind_unfinished *transaction, FullTransactionId xid, TimeLineID timeline, uint64 run,
+                 XLogRecPtr position) {
     transaction->gid_bytes =
-        snprintf(transaction->gid, sizeof transaction->gid, "postgres:%u:%llu:%llu:%llx:%llx",
-                 GetWALInsertionTimeLine(), (unsigned long long)U64FromFullTransactionId(xid),
-                 (unsigned long long)GetSystemIdentifier(), (unsigned long long)current_run(),
-                 (unsigned long long)position);
+        snprintf(transaction->gid, sizeof transaction->gid, "postgres:%u:%llu:%llu:%llx:%llx", timeline,
+                 (unsigned long long)U64FromFullTransactionId(xid), (unsigned long long)GetSystemIdentifier(),
+                 (unsigned long long)run, (unsigned long long)position);
+}
+
+void name_prepared(rescind_unfinished *transaction, FullTransactionId xid, XLogRecPtr position) {
+    name(transaction, xid, GetWALInsertionTimeLine(), current_run(), position);
+}
+
+void name_replayed(rescind_unfinished *transaction, FullTransactionId xid, TimeLineID timeline,
+                   XLogRecPtr position) {
+    name(transaction, xid, timeline, REPLAYED, position);
 }
 
 /* False unless this extension prepared the transaction. */
@@ -41,7 +55,26 @@ static bool parse_gid(const rescind_unfinished *transaction, Origin *origin) {
     return end == (int)transaction->gid_bytes;
 }
 
+TransactionId named_xid(const rescind_unfinished *transaction) {
+    Origin origin;
+
+    return parse_gid(transaction, &origin) ? (TransactionId)origin.xid : InvalidTransactionId;
+}
+
+static bool is_in_our_history(const Origin *origin) {
+    List *history = readTimeLineHistory(GetWALInsertionTimeLine());
+    bool is_ours = origin->system == GetSystemIdentifier() && origin->position > 0 &&
+                   origin->position <= GetFlushRecPtr(NULL) &&
+                   tliOfPointInHistory(origin->position - 1, history) == origin->timeline;
+
+    list_free_deep(history);
+    return is_ours;
+}
+
 static bool is_our_xid(const Origin *origin) {
+    if (is_leading() && origin->names_cluster &&
+        (origin->run == REPLAYED || origin->timeline != GetWALInsertionTimeLine()))
+        return is_in_our_history(origin);
     if (origin->timeline != GetWALInsertionTimeLine()) return false;
     if (!origin->names_cluster) return may_predate_run(FullTransactionIdFromU64(origin->xid));
     return origin->system == GetSystemIdentifier() && descends_from(origin->run, origin->position);
@@ -102,6 +135,15 @@ bool doubt_those_of_no_cluster(int level) {
         if (parse_gid(each, &origin) && !origin.names_cluster && !note_doubt(each, level))
             return false;
     return true;
+}
+
+Fate inherited_fate(const rescind_unfinished *transaction, XLogRecPtr fork) {
+    Origin origin;
+
+    if (!parse_gid(transaction, &origin) || !origin.names_cluster || is_doubted(transaction))
+        return FATE_IN_DOUBT;
+    /* An xid that was logged after the fork may have been issued again. */
+    return origin.position <= fork && TransactionIdDidCommit(origin.xid) ? FATE_COMMITTED : FATE_ABORTED;
 }
 
 Fate fate_of(const rescind_unfinished *transaction, FullTransactionId *xid) {

@@ -11,6 +11,8 @@ PG_MODULE_MAGIC;
 char *root_setting;
 int durability_setting = RESCIND_DURABILITY_POWER;
 int inline_undo_records_setting = 100;
+bool tables_only_setting;
+static bool replicate_setting;
 
 static const struct config_enum_entry durabilities[] = {
     {"power", RESCIND_DURABILITY_POWER, false},
@@ -21,6 +23,10 @@ static const struct config_enum_entry durabilities[] = {
 static bool check_root(char **root, void **extra, GucSource source) {
     GUC_check_errdetail("The root must be an absolute path.");
     return **root == '\0' || is_absolute_path(*root);
+}
+
+bool is_replicating(void) {
+    return replicate_setting && *root_setting != '\0';
 }
 
 PGDLLEXPORT void _PG_init(void);
@@ -41,7 +47,14 @@ void _PG_init(void) {
                             "A larger transaction is left to the background worker.",
                             &inline_undo_records_setting, inline_undo_records_setting, 0, INT_MAX,
                             PGC_USERSET, 0, NULL, NULL, NULL);
+    DefineCustomBoolVariable("rescind_files.replicate",
+                             "Whether a primary logs its files' changes, and a standby replays them.",
+                             NULL, &replicate_setting, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
+    DefineCustomBoolVariable("rescind_files.tables_only", "Lets replay go on without files.",
+                             "The root is then stale until it is seeded again.", &tables_only_setting,
+                             false, PGC_SIGHUP, 0, NULL, NULL, NULL);
     MarkGUCPrefixReserved("rescind_files");
+    install_replication();
     if (*root_setting == '\0') return;
 
     install_shared_memory();

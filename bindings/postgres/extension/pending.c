@@ -35,9 +35,7 @@ SQL_FUNCTION(unfinished) {
 
 SQL_FUNCTION(drain) {
     open_store(ERROR);
-    resolve_all(ERROR);
-    while (drain_step()) continue;
-    succeeded(rescind_store_drain(store), ERROR);
+    drain_all();
     PG_RETURN_VOID();
 }
 
@@ -51,7 +49,9 @@ SQL_FUNCTION(resolve) {
     size_t count = list_unfinished(&transactions, ERROR);
     for (const rescind_unfinished *each = transactions; each < transactions + count; each++) {
         if (fate_of(each, &xid) == FATE_IN_DOUBT && FullTransactionIdEquals(xid, wanted)) {
+            begin_unlogged_change();
             decide(each, commit, ERROR);
+            end_unlogged_change(true);
             forget_doubt(each);
             PG_RETURN_VOID();
         }
@@ -66,6 +66,9 @@ SQL_FUNCTION(abandon) {
 
     open_store(ERROR);
     PreventCommandIfReadOnly("rescind.abandon()");
-    succeeded(rescind_store_abandon(store, path), ERROR);
+    begin_unlogged_change();
+    rescind_status status = rescind_store_abandon(store, path);
+    end_unlogged_change(status != RESCIND_ERR_NOT_FOUND && status != RESCIND_ERR_OUTSIDE_ROOT);
+    succeeded(status, ERROR);
     PG_RETURN_VOID();
 }

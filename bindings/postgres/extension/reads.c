@@ -8,6 +8,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "access/xlog.h"
 #include "funcapi.h"
 #include "mb/pg_wchar.h"
 #include "storage/fd.h"
@@ -29,14 +30,19 @@ static void refuse_outside(const char *path) {
                    printable(path).text));
 }
 
-static char *name_of(int descriptor) {
+char *name_of(int descriptor) {
     return psprintf("/proc/self/fd/%d", descriptor);
 }
 
-static void settle(const char *path) {
-    open_store(ERROR);
-    /* Until it is resolved, a transaction that the server has aborted has no pending undo. */
-    resolve_all(ERROR);
+void settle(const char *path) {
+    if (is_replicating() && RecoveryInProgress()) {
+        await_replay();
+        attach_store(ERROR);
+    } else {
+        open_store(ERROR);
+        /* Until it is resolved, a transaction that the server has aborted has no pending undo. */
+        resolve_all(ERROR);
+    }
     /* Settling the root drains everything, so do that in steps that can be cancelled. */
     if (strcmp(path, ".") == 0)
         while (drain_step()) continue;

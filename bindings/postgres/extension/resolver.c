@@ -20,6 +20,7 @@ static rescind_status roll_back(const rescind_unfinished *transaction) {
 }
 
 void decide(const rescind_unfinished *transaction, bool commit, int level) {
+    note_decision();
     rescind_status status =
         commit ? rescind_store_commit_prepared(store, transaction->gid, transaction->gid_bytes)
                : roll_back(transaction);

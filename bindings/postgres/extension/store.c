@@ -1,9 +1,5 @@
-/* Each process opens the store on first use, outside recovery, and keeps it until it exits.
- * A store serves one data directory: a copy of the server has other ideas of what committed. */
+/* Each process opens the store on first use, and keeps it until it exits. */
 #include "extension.h"
-
-#include <fcntl.h>
-#include <unistd.h>
 
 #include "access/xlog.h"
 #include "storage/fd.h"
@@ -11,43 +7,8 @@
 
 /* The store's, an open transaction's, and one for a read. */
 #define DESCRIPTORS (8 + 14 + 1)
-#define BINDING ".rescind/postgres"
 
 rescind_store *store;
-char *real_root;
-
-bool sync_directory(const char *path, int level) {
-    int directory = OpenTransientFile(path, O_RDONLY | O_DIRECTORY);
-    bool is_synced = directory >= 0 && pg_fsync(directory) == 0;
-    int cause = errno;
-
-    if (directory >= 0) CloseTransientFile(directory);
-    errno = cause;
-    return is_synced || refuse_file(level, path);
-}
-
-/* The binding is a symbolic link's text, so that it appears whole or not at all. */
-static bool bind_to(const char *data_directory, int level) {
-    char *path = psprintf("%s/" BINDING, real_root);
-    char *ours = psprintf(UINT64_FORMAT ":%s", GetSystemIdentifier(), data_directory);
-    char theirs[PATH_MAX] = "";
-
-    if (readlink(path, theirs, sizeof theirs - 1) < 0) {
-        if (errno != ENOENT) return refuse_file(level, path);
-        if (!doubt_those_of_no_cluster(level)) return false;
-        if (symlink(ours, path) == 0)
-            return sync_directory(psprintf("%s/.rescind", real_root), level);
-        if (errno != EEXIST || readlink(path, theirs, sizeof theirs - 1) < 0)
-            return refuse_file(level, path);
-    }
-    if (strcmp(ours, theirs) == 0) return true;
-    REPORT(level, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-           errmsg("rescind: the root belongs to another data directory"),
-           errdetail("It is bound to %s, and this server is %s.", printable(theirs).text,
-                     printable(ours).text),
-           errhint("If the other server is gone for good, remove \"%s\".", printable(path).text));
-    return false;
-}
 
 static bool reserve_descriptors(void) {
     static int reserved;
@@ -61,18 +22,9 @@ static void close_store(int code, Datum unused) {
     if (!is_inside_store) succeeded(rescind_store_close(store), LOG);
 }
 
-bool open_store(int level) {
-    static char root[PATH_MAX];
-    char data_directory[PATH_MAX];
-
+bool attach_store(int level) {
     if (store) return true;
-    if (RecoveryInProgress()) return refuse(level, "files cannot be used during recovery");
-    if (*root_setting == '\0') return refuse(level, "rescind_files.root is not set");
-    if (!(real_root = realpath(root_setting, root))) return refuse_file(level, root_setting);
-    if (!realpath(DataDir, data_directory)) return refuse_file(level, DataDir);
-    if (strcmp(root, "/") == 0 || path_is_prefix_of_path(root, data_directory) ||
-        path_is_prefix_of_path(data_directory, root))
-        return refuse(level, "the root may neither hold the data directory nor lie inside it");
+    if (!locate_root(level)) return false;
     if (!reserve_descriptors()) return refuse(level, "max_files_per_process is too low");
 
     rescind_store_options options = {sizeof options, durability_setting, RESCIND_OPEN_NO_WORKER};
@@ -83,7 +35,7 @@ bool open_store(int level) {
     store = opened;
     PG_TRY();
     {
-        is_ours = bind_to(data_directory, level) && begin_run(level);
+        is_ours = bind_root(level);
     }
     PG_FINALLY();
     {
@@ -96,6 +48,18 @@ bool open_store(int level) {
     }
     PG_END_TRY();
     return store != NULL;
+}
+
+bool open_store(int level) {
+    static bool is_open;
+
+    if (is_open) return true;
+    if (RecoveryInProgress()) return refuse(level, "files cannot be used during recovery");
+    if (is_replicating())
+        is_open = may_lead(level) && attach_store(level) && begin_run(level) && lead(level);
+    else
+        is_open = attach_store(level) && begin_run(level) && stop_leading(level);
+    return is_open;
 }
 
 bool try_list_unfinished(const rescind_unfinished **transactions, size_t *count, int level) {

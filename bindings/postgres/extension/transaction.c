@@ -16,7 +16,7 @@
 typedef struct Savepoint {
     struct Savepoint *outer;
     int level;
-    uint64_t position;
+    uint64_t position, stream_position;
 } Savepoint;
 
 static rescind_transaction *transaction;
@@ -26,6 +26,8 @@ static rescind_unfinished prepared;
 static bool is_published, is_ending;
 /* Logged early, so that by the commit another backend may have flushed it. */
 static XLogRecPtr xid_logged;
+/* The commit waits for its flush, which the session's setting would not. */
+static bool is_flush_forced;
 
 static int savepoint_level(const Savepoint *savepoint) {
     return savepoint ? savepoint->level : 1;
@@ -43,6 +45,7 @@ static void begin(void) {
     FullTransactionId xid = GetTopFullTransactionId();
     uint64_t store_xid;
 
+    if (is_replicating()) hold_off_pauses();
     xid_logged = log_xid();
     succeeded(rescind_store_begin(store, &transaction, &store_xid), ERROR);
     publish_owner(store_xid, xid);
@@ -54,7 +57,7 @@ static void begin(void) {
 static void mark_savepoint(int level) {
     Savepoint *savepoint = MemoryContextAlloc(TopTransactionContext, sizeof *savepoint);
 
-    *savepoint = (Savepoint){.outer = innermost, .level = level};
+    *savepoint = (Savepoint){.outer = innermost, .level = level, .stream_position = stream_position()};
     succeeded(rescind_transaction_savepoint(transaction, &savepoint->position), ERROR);
     innermost = savepoint;
 }
@@ -70,7 +73,14 @@ void apply_in_transaction(const rescind_file_operation *operation) {
                 errmsg("rescind: files cannot change once the commit has begun"));
     if (!transaction) begin();
     if (level > savepoint_level(innermost)) mark_savepoint(level);
-    succeeded(rescind_transaction_apply(transaction, operation, 1), ERROR);
+    if (is_replicating())
+        apply_and_publish(transaction, operation);
+    else
+        succeeded(rescind_transaction_apply(transaction, operation, 1), ERROR);
+}
+
+bool has_changed_files(void) {
+    return is_published;
 }
 
 static void on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransactionId parent,
@@ -81,6 +91,7 @@ static void on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransa
     if (event == SUBXACT_EVENT_ABORT_SUB) {
         /* After a failure the store refuses to prepare, so the transaction cannot commit. */
         succeeded(rescind_transaction_rollback_to(transaction, savepoint->position), WARNING);
+        rewind_stream(savepoint->stream_position);
     } else if (event != SUBXACT_EVENT_COMMIT_SUB) {
         return;
     } else if (--savepoint->level > savepoint_level(savepoint->outer)) {
@@ -101,7 +112,14 @@ static void roll_back(void) {
     if (!is_inline) wake_worker();
 }
 
+/* ForceSyncCommit would also make each standby sync its control file. */
+static void force_flush(void) {
+    is_flush_forced = synchronous_commit == SYNCHRONOUS_COMMIT_OFF;
+    if (is_flush_forced) synchronous_commit = SYNCHRONOUS_COMMIT_LOCAL_FLUSH;
+}
+
 static void prepare(bool may_last) {
+    end_stream();
     succeeded(rescind_transaction_records(transaction, &prepared.records), ERROR);
     if (prepared.records == 0) {
         roll_back();
@@ -109,7 +127,7 @@ static void prepare(bool may_last) {
     }
     XLogFlush(xid_logged);
     extend_run(xid_logged, may_last);
-    ForceSyncCommit();
+    force_flush();
     name_prepared(&prepared, GetTopFullTransactionId(), xid_logged);
     succeeded(rescind_transaction_prepare(transaction, prepared.gid, prepared.gid_bytes), ERROR);
     transaction = NULL;
@@ -121,6 +139,7 @@ static void on_transaction(XactEvent event, void *unused) {
     case XACT_EVENT_PRE_COMMIT:
     case XACT_EVENT_PRE_PREPARE:
         is_ending = true;
+        if (event == XACT_EVENT_PRE_PREPARE) end_pause();
         if (transaction) prepare(event == XACT_EVENT_PRE_PREPARE);
         return;
     case XACT_EVENT_COMMIT:
@@ -135,9 +154,12 @@ static void on_transaction(XactEvent event, void *unused) {
     default: return;
     }
     if (is_published) publish_owner(0, InvalidFullTransactionId);
+    if (is_flush_forced) synchronous_commit = SYNCHRONOUS_COMMIT_OFF;
+    forget_stream();
+    end_pause();
     innermost = NULL;
     prepared.gid_bytes = 0;
-    is_published = is_ending = false;
+    is_published = is_ending = is_flush_forced = false;
 }
 
 void install_transaction_callbacks(void) {

@@ -39,6 +39,12 @@ bool drain_step(void) {
     return more;
 }
 
+void drain_all(void) {
+    resolve_all(ERROR);
+    while (drain_step()) continue;
+    succeeded(rescind_store_drain(store), ERROR);
+}
+
 /* Tries failed undo again, and logs a cause once, however long it lasts. */
 static void retry_stuck(void) {
     static char logged[MAXPGPATH];
@@ -71,6 +77,11 @@ void rescind_files_worker(Datum unused) {
     BackgroundWorkerUnblockSignals();
     BackgroundWorkerInitializeConnection(NULL, NULL, 0);
     publish_worker();
+    /* The root was refused as the server started, and only rescind.adopt_root() changes that. */
+    while (is_root_refused()) {
+        nap(IDLE_MILLISECONDS);
+        CHECK_FOR_INTERRUPTS();
+    }
     open_store(ERROR);
     for (;;) {
         if (ConfigReloadPending) {
@@ -79,6 +90,7 @@ void rescind_files_worker(Datum unused) {
         }
         StartTransactionCommand();
         resolve_all(ERROR);
+        watch_for_emptiness();
         CommitTransactionCommand();
         if (drain_step()) continue;
         retry_stuck();
