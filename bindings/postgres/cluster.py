@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pwd
 import re
@@ -165,6 +166,20 @@ class Server:
             self.stop("immediate", check=False)
         if self.folder.exists():
             shutil.rmtree(self.folder)
+
+    def processes(self) -> list[int]:
+        """The postmaster's id, and then its children's."""
+        postmaster = int((self.data / "postmaster.pid").read_text().split()[0])
+        children = Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text()
+        return [postmaster, *map(int, children.split())]
+
+    def process(self, title: str) -> int | None:
+        """The id of the child with this in its title."""
+        for child in self.processes()[1:]:
+            with contextlib.suppress(OSError):
+                if title.encode() in Path(f"/proc/{child}/cmdline").read_bytes():
+                    return child
+        return None
 
     def log(self) -> str:
         return self.log_file.read_text(errors="replace") if self.log_file.exists() else ""

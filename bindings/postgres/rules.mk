@@ -3,6 +3,7 @@
 # make postgres-patch   the same changes as a patch for packagers, in $(PG_CACHE)/rescind.patch
 # make test-postgres    all of the test-postgres-* targets below, but for test-postgres-deb
 # make bench-postgres   beside the same source without rescind; PG_BENCH=--help lists the options
+# make bench-postgres-replication   the extension's files on standbys; it takes PG_BENCH too
 # make plot-postgres    draws the time of one TRUNCATE against shared_buffers; needs matplotlib
 #
 # PG_MAJOR=15 or 18 picks Debian's source package, in the version that apt would install. Where
@@ -28,6 +29,7 @@ PG_CONFIG_linked := $(PG_DIR)/install/linked/bin/pg_config
 PG_EXTENSION := $(wildcard $(addprefix bindings/postgres/,extension/* extension/*/* tests/interrupter/*)) \
                 bindings/postgres/stage_extension.sh include/rescind.h build/lib/librescind.a
 PG_EXTENSION_TESTS := $(addprefix test-postgres-extension-,15 18 linked)
+PG_REPLICATION_TESTS := $(addprefix test-postgres-replication-,15 18)
 
 PG_MAJORS := $(sort $(basename $(notdir $(wildcard $(PG_SERVER)/insertions/[0-9]*.txt))))
 PG_SOURCE_MAJOR := $(if $(PG_SOURCE),$(shell \
@@ -50,7 +52,8 @@ PG_PACKAGES := bison flex perl pkg-config \
         test-postgres-server test-postgres-checked $(PG_SUITES) test-postgres-extension \
         $(PG_EXTENSION_TESTS) postgres-15-packages postgres-recovery-packages bench-postgres \
         plot-postgres postgres-patch postgres-source-packages postgres-deb postgres-deb-fits \
-        test-postgres-deb
+        test-postgres-deb test-postgres-replication $(PG_REPLICATION_TESTS) \
+        postgres-replication-packages bench-postgres-replication
 
 postgres-source-fits:
 ifdef PG_SOURCE
@@ -163,13 +166,25 @@ postgres-deb: $(PG_DIR)/deb.stamp
 	@echo "To install it: sudo apt-get install" $(PG_DIR)/deb/postgresql-$(PG_MAJOR)_*.deb
 	@$(PG_WARN_IF_OLDER)
 
-test-postgres: test-postgres-extension test-postgres-server test-postgres-checked $(PG_SUITES)
+test-postgres: test-postgres-extension test-postgres-replication test-postgres-server \
+               test-postgres-checked $(PG_SUITES)
 
 test-postgres-extension: $(PG_EXTENSION_TESTS)
 
 $(PG_EXTENSION_TESTS): test-postgres-extension-%: $(PG_DIR)/extension-%.stamp
 	export PG_BUILD=extension-$* && $(PG_PYTHON) -m unittest -v \
 	    $(or $(PG_TESTS),$(addprefix tests.test_extension_,files crashes refusals restores messages releases waits))
+
+postgres-replication-packages:
+	@bindings/postgres/need_packages.sh rsync
+
+# Both are built first, since one test upgrades from 15 to 18.
+test-postgres-replication: $(PG_DIR)/extension-15.stamp $(PG_DIR)/extension-18.stamp \
+                           $(PG_REPLICATION_TESTS)
+
+$(PG_REPLICATION_TESTS): test-postgres-replication-%: $(PG_DIR)/extension-%.stamp | postgres-replication-packages
+	export PG_BUILD=extension-$* && $(PG_PYTHON) -m unittest -v \
+	    $(or $(PG_TESTS),$(addprefix tests.test_replication_,standbys roots chaos))
 
 test-postgres-server: $(PG_DIR)/linked.stamp
 	$(PG_PYTHON) -m unittest -v $(or $(PG_TESTS),$(addprefix tests.test_,insert build buffers prepared))
@@ -191,6 +206,10 @@ $(PG_SUITES): test-postgres-%: $(PG_DIR)/linked.stamp
 PG_BENCH_EXTENSION := $(if $(filter --rows%,$(PG_BENCH)),$(filter %extension %commits %scale,$(PG_BENCH)),all)
 bench-postgres: $(PG_DIR)/linked.stamp $(if $(PG_BENCH_EXTENSION),$(PG_DIR)/extension-15.stamp)
 	$(PG_PYTHON) -m bench $(PG_BENCH)
+
+# It needs no linked server, and runs on the stock one of PG_MAJOR.
+bench-postgres-replication: $(PG_DIR)/extension-$(PG_MAJOR).stamp
+	$(PG_PYTHON) -m bench_replication --major $(PG_MAJOR) $(PG_BENCH)
 
 # The benchmark's `curve` row writes the data.
 plot-postgres:

@@ -68,9 +68,6 @@ class ReplicationCase(unittest.TestCase):
     def standby(self, of=None, settings=None):
         return self.start(self.backup(of), settings)
 
-    def seeded_standby(self):
-        return self.start(self.seed(self.backup()))
-
     def aim(self, server, primary):
         """Makes a server stream from another, once it is started or reloaded."""
         with (server.data / "postgresql.auto.conf").open("a") as file:

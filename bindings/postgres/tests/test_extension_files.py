@@ -53,6 +53,22 @@ class FilesTest(ExtensionCase):
         self.sql(EVERY_CHANGE)
         self.assertEqual(tree(self.root), AFTER)
 
+    def test_a_tree_is_removed_in_one_move(self):
+        self.sql("""SELECT rescind.mkdir('tree'), rescind.mkdir('tree/inner');
+            SELECT count(rescind.create('tree/inner/' || n)) FROM generate_series(1, 300) n""")
+        before, inode = tree(self.root), (self.root / "tree/inner/7").stat().st_ino
+        session = self.session()
+        session.sql("BEGIN; SELECT rescind.rmtree('tree')")
+        self.assertEqual(self.sql("SELECT records FROM rescind.unfinished"), "1")
+        self.assertEqual(tree(self.root), {})
+        session.sql("ROLLBACK")
+        self.assertEqual(tree(self.root), before)
+        self.assertEqual((self.root / "tree/inner/7").stat().st_ino, inode)
+        self.refused("SELECT rescind.rmtree('.')", "rescind: ")
+        self.refused("SELECT rescind.rmtree('missing')", "No such file")
+        self.sql(f"BEGIN; SELECT rescind.rmtree('tree'); {add('tree')} COMMIT")
+        self.assert_agree("tree")
+
     def test_the_manuals_example(self):
         for page in ("docs/postgres.md", "README.md"):
             text = (Path(__file__).parents[3] / page).read_text()

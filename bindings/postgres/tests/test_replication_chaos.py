@@ -19,7 +19,8 @@ ROUNDS = int(os.environ.get("RESCIND_ROUNDS", 30))
 SEED = int(os.environ.get("RESCIND_SEED", 1))
 
 SCHEMA = """
-    CREATE TABLE slots AS SELECT id, NULL::text path, NULL::bytea data FROM generate_series(1, 40) id;
+    CREATE TABLE slots AS SELECT id, NULL::text path, NULL::bytea data
+        FROM generate_series(1, 40) id;
     CREATE TABLE receipts (number bigint);
     CREATE FUNCTION change(slot int) RETURNS void LANGUAGE plpgsql AS $$
     DECLARE
@@ -61,15 +62,14 @@ READ = "SELECT count(*) FROM slots WHERE data <> rescind.read(path) AND path IS 
 
 def kill(server):
     """Every process at once, as near as can be."""
-    postmaster = int((server.data / "postmaster.pid").read_text().split()[0])
-    os.kill(postmaster, signal.SIGSTOP)
-    children = Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split()
-    for pid in (*map(int, children), postmaster):
+    os.kill(server.processes()[0], signal.SIGSTOP)
+    pids = server.processes()
+    for pid in reversed(pids):
         os.kill(pid, signal.SIGKILL)
     (server.data / "postmaster.pid").unlink()
     for lock in server.folder.glob(".s.PGSQL.*.lock"):
         lock.unlink()
-    return [postmaster, *children]
+    return pids
 
 
 def is_gone(pid):

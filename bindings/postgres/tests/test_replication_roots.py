@@ -1,14 +1,18 @@
 """A root is seeded, recovered or refused: it is never used beside tables that it does not fit."""
 
 import os
+import re
 import shutil
+from pathlib import Path
 
 from cluster import CACHE, Server
 from tests.extension_case import SETTINGS as BASIC_SETTINGS
 from tests.extension_case import add, tree
 from tests.replication_case import SETTINGS, ReplicationCase, copy_root, state
+from tests.test_extension_files import BEFORE, EVERY_CHANGE
 
 SEED = "pause_changes"
+MANUAL = Path(__file__).parents[3] / "docs/postgres-replication.md"
 
 
 class SeedingTest(ReplicationCase):
@@ -63,6 +67,7 @@ class SeedingTest(ReplicationCase):
         self.sql(add("b"))
         for each in (standby, later):
             self.assert_same(each)
+        self.restartpoint(later)
         self.assert_misfit(self.standby(of=later), "refused", "not seeded", SEED)
 
     def test_a_copy_that_was_not_paused_and_the_primarys_own_root(self):
@@ -77,6 +82,37 @@ class SeedingTest(ReplicationCase):
         inherits.promote()
         self.refused("SELECT rescind.adopt_root()", "another data directory", inherits)
         self.assert_agree(self.server, "a", "b")
+
+    def test_a_standbys_root_may_be_copied_only_while_it_is_stopped(self):
+        standby = self.standby()
+        self.sql(add("a"))
+        self.assert_same(standby)
+        for _ in range(2):
+            cascade = self.backup(of=standby)
+            copy_root(standby.root, cascade.root)
+            self.assert_misfit(self.start(cascade), "refused", "had not been shut down", SEED)
+            for server in (cascade, standby):
+                server.stop()
+            copy_root(standby.root, cascade.root)
+            standby.start()
+            self.sql("SELECT rescind.write('a', 0, 'later')")
+            self.assert_same(cascade.start())
+
+    def test_the_manuals_commands_seed_a_new_root_and_mend_an_old_one(self):
+        section = MANUAL.read_text().partition("## Seed a root")[2]
+        script = re.search(r"<<'END'\n(.*?)END\n", section, re.DOTALL)[1]
+        self.sql(BEFORE + EVERY_CHANGE)
+        standby = self.backup()
+        script = script.replace("primary:/srv/files/", f"{self.server.root}/")
+        for name in "ab":
+            self.sql(script.replace("/srv/files/", f"{standby.root}/"))
+            self.sql(f"{add(name)} SELECT rescind.write('hard', 0, '{name}')")
+            self.assert_same(self.start(standby))
+            standby.stop()
+            # Neither its size nor its time gives this damage away.
+            (standby.root / "cut").write_text("x")
+            shutil.copystat(self.server.root / "cut", standby.root / "cut")
+            (standby.root / "stray").touch()
 
     def test_a_stopped_primary_and_its_root_are_copied_to_make_a_standby(self):
         self.sql(add("a"))
@@ -238,6 +274,7 @@ class RecoveryTest(ReplicationCase):
         new.sql(add("c"))
         self.assert_same(old, new)
         self.assert_agree(old, "a", "b", "c")
+        self.restartpoint(old, new)
         old.stop()
         copy_root(of_the_lost_timeline, old.root)
         self.assert_misfit(old.start(), "stale", "lacks WAL", SEED)
@@ -252,27 +289,49 @@ class RecoveryTest(ReplicationCase):
         self.start(self.aim(late, new)).catch_up_with(new)
         self.assert_misfit(late, "refused", "another timeline", SEED)
 
-    def test_the_steps_for_pg_upgrade(self):
-        """To 18, where that is built."""
-        self.sql(add("a"))
+    def upgrade_to(self, programs, *initdb_options):
         self.server.stop()
-        has_18 = (CACHE / "install/extension-18").exists()
-        programs = self.sandbox.build("extension-18") if has_18 else self.server.programs
         new = self.adopted(Server(self.sandbox, programs), self.server.root)
-        control = self.server.run("pg_controldata")
-        has_checksums = "checksum version:           1" in control
-        checksums = ["--data-checksums"] if has_checksums else ["--no-data-checksums"] * has_18
-        new.run("initdb", "--no-sync", "--auth=trust", "--username=postgres", *checksums)
+        new.run("initdb", "--no-sync", "--auth=trust", "--username=postgres", *initdb_options)
         self.start(new, {**BASIC_SETTINGS, **SETTINGS}).stop()
         old = ["--old-bindir", self.server.programs, "--old-datadir", self.server.data]
-        new.run("pg_upgrade", "--no-sync", *old, "--new-datadir", new.data, "--socketdir", new.folder)
+        new.run("pg_upgrade", "--no-sync", *old, "-D", new.data, "--socketdir", new.folder)
         self.assert_misfit(new.start(), "refused", "another cluster", "adopt_root")
+        self.refused("SELECT rescind.adopt_root()", "another data directory", new)
         os.unlink(new.root / ".rescind/postgres")
         new.sql("SELECT rescind.adopt_root()")
-        standby = self.start(self.seed(self.adopted(new.backup(programs)), new))
+        return new
+
+    def assert_takes_a_standby(self, new, old_standby):
+        standby = self.start(self.adopted(new.backup(new.programs), old_standby.root))
+        self.assert_misfit(standby, "refused", "another cluster", SEED)
+        standby.stop()
+        self.seed(standby, new).start()
         new.sql(add("b"))
         self.assert_same(standby, new)
         self.assert_agree(standby, "a", "b")
+
+    def stopped_standby(self):
+        standby = self.standby()
+        self.sql(add("a"))
+        self.assert_same(standby)
+        standby.stop()
+        return standby
+
+    def test_the_steps_for_pg_upgrade(self):
+        standby = self.stopped_standby()
+        self.assert_takes_a_standby(self.upgrade_to(self.server.programs), standby)
+
+    def test_pg_upgrade_from_15_to_18(self):
+        is_15 = self.sql("SHOW server_version_num").startswith("15")
+        if not is_15 or not (CACHE / "install/extension-18").exists():
+            self.skipTest("this runs on 15, once the extension is built for 18 too")
+        standby = self.stopped_standby()
+        # 15.20 gives columns an option that 18.6, which is older, refuses to restore.
+        self.sql("DROP TABLE t")
+        new = self.upgrade_to(self.sandbox.build("extension-18"), "--no-data-checksums")
+        new.sql("CREATE TABLE t AS SELECT rescind.listdir() AS name")
+        self.assert_takes_a_standby(new, standby)
 
 
 class UpdateTest(ReplicationCase):

@@ -19,14 +19,7 @@ def many(count, call="create(n::text)"):
 
 
 def follower_of(server):
-    postmaster = (server.data / "postmaster.pid").read_text().split()[0]
-    for child in Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split():
-        try:
-            if b"rescind_files follower" in Path(f"/proc/{child}/cmdline").read_bytes():
-                return int(child)
-        except OSError:
-            continue
-    return None
+    return server.process("rescind_files follower")
 
 
 def spool(server):
@@ -110,7 +103,9 @@ class ReplayTest(StandbyCase):
         session = self.session()
         session.sql("""BEGIN; SELECT rescind.create('now/a'), rescind.create('via/../old/b'),
             rescind.create('whole/c'), rescind.write('now/a', 0, 'text')""")
-        self.sql("SELECT rescind.unlink('now'), rescind.symlink('new', 'now'), rescind.rmdir('via')")
+        self.sql(
+            "SELECT rescind.unlink('now'), rescind.symlink('new', 'now'), rescind.rmdir('via')"
+        )
         session.sql("COMMIT")
         self.assert_same(self.replica)
         self.assertEqual(sorted(os.listdir(self.replica.root / "old")), ["a", "b", "c"])
@@ -339,7 +334,9 @@ class TroubleTest(StandbyCase):
 
     def test_a_full_disk_holds_replay_until_there_is_room(self):
         filler = self.small_disk()
-        self.sql("INSERT INTO t VALUES ('b'); SELECT rescind.create('b', repeat('x', 3000000)::bytea)")
+        self.sql(
+            "INSERT INTO t VALUES ('b'); SELECT rescind.create('b', repeat('x', 3000000)::bytea)"
+        )
         self.wait_for_problem("cannot write.*No space left")
         # Room for the spool, and not for the file too.
         os.truncate(filler, filler.stat().st_size - 4_000_000)
@@ -371,7 +368,9 @@ class TroubleTest(StandbyCase):
         ):
             file = self.replica.root / "a"
             spoil(file)
-            self.assertNotEqual(*(x.sql("SELECT rescind.checksums()") for x in (self, self.replica)))
+            self.assertNotEqual(
+                *(x.sql("SELECT rescind.checksums()") for x in (self, self.replica))
+            )
             self.sql(f"SELECT rescind.{call}")
             self.wait_for_problem(problem)
             mended = self.replica.root / "b"

@@ -9,6 +9,7 @@
 #include "access/xlog.h"
 #include "common/controldata_utils.h"
 #include "storage/fd.h"
+#include "storage/ipc.h"
 
 /* How the server is about to start. */
 typedef struct {
@@ -100,12 +101,14 @@ static Misfit admit_follower(const Start *start, RootState root, bool is_copy) {
     bool is_complete =
         root.has_seen_recovery_end && !start->is_signalled && !start->is_restored && !is_copy;
 
+    if (is_copy && !root.is_paused) return MISFIT_UNSTOPPED;
     if (root.received < start->redo.lsn && !is_complete) return MISFIT_BEHIND;
     if (root.reached.lsn == start->redo.lsn && root.reached.timeline != start->redo.timeline &&
         !is_complete)
         return MISFIT_OTHER_HISTORY;
     standing->is_verified = root.reached.lsn <= start->redo.lsn;
     root.has_seen_recovery_end = is_complete;
+    root.is_paused = false;
     if (is_copy) root.identity = 0;
     /* What comes after is replayed again, if it is still this history's. */
     bool is_ready = make_spool() && trim_spool(start->redo.lsn) && sync_spool_names() &&
@@ -145,7 +148,19 @@ static Misfit judge(const Start *start) {
     if (root.system != GetSystemIdentifier()) return MISFIT_OTHER_CLUSTER;
     if (!is_copy && is_bound_to_another()) return MISFIT_OTHER_SERVER;
     if (root.misfit != FITS) return root.misfit;
+    /* Copying programs seldom sync. */
+    if (is_copy && !sync_whole_root()) return MISFIT_UNUSABLE;
     return (root.follows ? admit_follower : admit_leader)(start, root, is_copy);
+}
+
+/* After a shutdown no other process is left. One that was killed may have saved a newer state than
+ * shared memory holds. */
+static void mark_stopped(int code, Datum unused) {
+    RootState root;
+
+    if (code != 0 || standing->misfit != FITS || !load_root_state(&root) || !root.follows) return;
+    root.is_paused = true;
+    if (!save_root_state(root, true)) refuse_file(LOG, STATE_FILE);
 }
 
 static void admit_root(void) {
@@ -161,6 +176,7 @@ static void admit_root(void) {
     }
     Start start = read_start();
     standing->misfit = judge(&start);
+    on_shmem_exit(mark_stopped, 0);
     if (standing->misfit == MISFIT_UNUSABLE) refuse_file(LOG, root_setting);
     if (standing->misfit != FITS && (start.is_signalled || !is_first_root()))
         refuse_misfit(WARNING, standing->misfit, start.is_signalled);

@@ -16,6 +16,7 @@ const char *cause_of(Misfit misfit) {
     case MISFIT_UNPAUSED:
         return "the root is a primary's, and was neither copied during a pause nor kept in step with "
                "this data directory";
+    case MISFIT_UNSTOPPED: return "the root was copied from a standby that had not been shut down";
     case MISFIT_AHEAD: return "the root has changes from beyond the end of this server's WAL";
     case MISFIT_OTHER_HISTORY: return "the root has changes from another timeline";
     case MISFIT_BEHIND: return "the root is stale: it lacks WAL that this server will not replay again";

@@ -1,4 +1,4 @@
-/* The bytes that go into the WAL, which docs/postgres-replication.md describes. They are stored data.
+/* The bytes that go into the WAL, which docs/format.md describes. They are stored data.
  * This file and records.c know nothing of the server, so that they can be fuzzed. */
 #ifndef RESCIND_FILES_RECORDS_H
 #define RESCIND_FILES_RECORDS_H

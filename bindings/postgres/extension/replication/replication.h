@@ -31,6 +31,7 @@ typedef enum {
     MISFIT_OTHER_CLUSTER,
     MISFIT_UNSEEDED,
     MISFIT_UNPAUSED,
+    MISFIT_UNSTOPPED,
     MISFIT_AHEAD,
     MISFIT_OTHER_HISTORY,
     MISFIT_BEHIND,
@@ -58,7 +59,10 @@ typedef struct {
     /* Calls under way that change files without WAL. */
     uint32 breaks;
     uint8 misfit;
-    bool follows, is_paused, has_seen_recovery_end;
+    bool follows;
+    /* A copy made now is whole: changes are paused, or the standby has stopped. */
+    bool is_paused;
+    bool has_seen_recovery_end;
 } RootState;
 
 /* In the data directory, so that base backups carry it. */
@@ -158,6 +162,7 @@ bool trim_spool(XLogRecPtr after);
 bool make_spool(void);
 bool sync_spool(void);
 bool sync_spool_names(void);
+bool sync_whole_root(void);
 int64 weight_in_backlog(uint64 stream_bytes);
 
 /* redo.c */

@@ -126,12 +126,16 @@ bool sync_spool_names(void) {
     return sync_path(in_root(SPOOL), fsync);
 }
 
+bool sync_whole_root(void) {
+    return sync_path(real_root, syncfs);
+}
+
 bool sync_spool(void) {
     Entry *entries;
     size_t count;
 
     if (!list_spool(&entries, &count)) return false;
-    if (count >= BULK_FILES) return sync_path(in_root(SPOOL), syncfs);
+    if (count >= BULK_FILES) return sync_whole_root();
     /* One that has gone was applied. */
     for (const Entry *each = entries; each < entries + count && each->kind == ENTRY_STREAM; each++)
         if (!sync_path(entry_path(*each), fsync) && errno != ENOENT) return false;
