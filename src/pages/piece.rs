@@ -12,6 +12,7 @@ use super::writing::{self, Writing};
 use crate::ErrorKind;
 use crate::files::operations::round::Work;
 use crate::files::paths::directories::Directories;
+use crate::files::paths::keys;
 use crate::files::piece::{Files, LazySession, WithFiles};
 use crate::files::records::paged::{Part, Shape};
 use crate::files::root::Root;
@@ -92,7 +93,14 @@ impl FilesAndPages {
         decision: Decision,
     ) -> Result<()> {
         let root = &self.files.root;
-        for changes in pages.changed.iter().filter(|changes| changes.file.shape.guard.is_some()) {
+        for changes in pages.changed.iter_mut().filter(|each| each.file.shape.guard.is_some()) {
+            // A prepared share in a file without its guard would be taken for a replaced file's.
+            if matches!(decision, Decision::Prepare) && !changes.is_raised {
+                let share = keys::share(changes.file.key, writer.xid());
+                if self.files.site()?.owner(share, None)?.is_some_and(|held| !held.0.is_aborted) {
+                    changes.open_the_way(root)?;
+                }
+            }
             if !changes.is_shared && changes.file.answers_to(root, &changes.token)? {
                 check_in_place(root, changes)?;
             }

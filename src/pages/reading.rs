@@ -106,8 +106,10 @@ impl Reading<'_> {
             }
             _ => {
                 let writer = owner.map(|(owner, _)| owner.xid).or(grower);
-                if let Some(held) = writer.and_then(|xid| self.held.find(xid, self.file.key)) {
-                    held.lock().pages.get(&number).map(|page| take_from(page));
+                if let Some(held) = writer.and_then(|xid| self.held.find(xid, self.file.key))
+                    && let Some(page) = held.lock().pages.get(&number)
+                {
+                    take_from(page);
                 }
             }
         }

@@ -220,6 +220,10 @@ impl Run {
     fn step(&mut self) -> Result<()> {
         let (handle, choice) = (self.rng.usize(..2), self.rng.u8(..24));
         if self.open.is_empty() || (choice == 0 && self.open.len() < 3) {
+            // The store has 32 slots, and no worker frees those of aborted transactions.
+            if self.handles[handle].0.unfinished()?.len() > 24 {
+                self.handles[handle].0.drain()?;
+            }
             let (transaction, (changes, savepoints)) =
                 (self.handles[handle].0.begin()?, Default::default());
             self.open.push(Open { transaction, handle, changes, savepoints });
@@ -277,7 +281,7 @@ impl Run {
             let expected = changed(self.model.committed.clone(), changes);
             match contents(&self.handles[handle].1, view) {
                 Err(error) if error.kind() == ErrorKind::Conflict && !is_alone => {
-                    expect(!self.shape.is_guarded, "a read conflicts with pages")?;
+                    expect(!self.shape.is_guarded, &format!("a read of pages conflicts: {error}"))?;
                 }
                 found => {
                     let found = found?;
@@ -365,9 +369,8 @@ fn a_paged_file_follows_its_model() {
 }
 
 #[test]
-#[ignore = "it runs until it is stopped"]
-fn tmp_many() {
-    (1000..3000).for_each(|seed| _ = run(seed, seed % 41 == 0));
+fn a_transaction_that_is_prepared_after_only_conflicts_hides_nothing() {
+    run(1002, false);
 }
 
 #[test]
