@@ -1,7 +1,7 @@
 //! The hold: where a transaction's removed and not yet placed files wait, in `.rescind`.
 //!
 //! The first few are named `hold-XID.N`, which spares a small transaction the sync of a new
-//! directory. The rest are `hold-XID/N`.
+//! directory. The rest, and staged trees, are `hold-XID/N`. Other names there are the hold's papers.
 //! 1. An original leaves the hold only by being put back, or once no record can need it.
 //! 2. If the log may have lost records, an original that is left over is kept as `abandoned-XID-N`.
 
@@ -10,13 +10,15 @@ use std::string::String;
 use std::sync::Arc;
 use std::vec::Vec;
 
+use super::inventory::{self, TOUCHED, UNDONE};
+use super::kept;
 use super::paths::directories::{Directories, Directory};
 use super::records::inverse::Place;
 use super::root::Root;
 use super::unsynced::Unsynced;
-use super::walk::delete;
+use super::walk::{self, delete};
 use crate::os::disk::{Change, Errno, Fd, Io, Open};
-use crate::os::error::{DIRECTORY, Doing, Result};
+use crate::os::error::{DIRECTORY, Doing, Result, own_path};
 use crate::os::file::File;
 use crate::os::home::Home;
 
@@ -24,11 +26,30 @@ const PREFIX: &str = "hold-";
 const LOOSE: u64 = 4;
 const BALLAST: &str = "ballast";
 const DISTRUSTED: &str = "distrusted";
+/// In the directory.
+pub(crate) const DETOURS: &[u8] = b"detours";
+pub(crate) const STUCK: &[u8] = b"stuck";
 const BLOCK_BYTES: u64 = 4096;
 const SECTOR_BYTES: u64 = 512;
 
 fn loose(xid: u64, what: impl std::fmt::Display) -> String {
     format!("{PREFIX}{xid}.{what}")
+}
+
+fn directory_name(xid: u64) -> String {
+    format!("{PREFIX}{xid}")
+}
+
+pub(crate) fn directory(root: &Root, xid: u64) -> Io<File> {
+    File::open(&root.disk, root.home.0, directory_name(xid).as_bytes(), Open::Lookup)
+}
+
+pub(crate) fn make_directory(root: &Root, xid: u64) -> Io<File> {
+    root.own_directory(&directory_name(xid))
+}
+
+pub(crate) fn path_in_directory(xid: u64, name: &[u8]) -> Vec<u8> {
+    [own_path(&directory_name(xid)).as_bytes(), b"/", name].concat()
 }
 
 /// A new name in the hold.
@@ -78,6 +99,7 @@ pub(crate) struct Hold {
     names_used: u64,
     directory: Option<Arc<Directory>>,
     has_ballast: bool,
+    touched_bytes: u64,
 }
 
 impl Hold {
@@ -99,7 +121,7 @@ impl Hold {
         let directory = match &self.directory {
             Some(directory) => directory.clone(),
             None => {
-                let name = format!("{PREFIX}{xid}");
+                let name = directory_name(xid);
                 match root.disk.change(home.fd, name.as_bytes(), Change::MakeDirectory(0o700)) {
                     Ok(()) | Err(Errno::EXIST) => unsynced.add_directory(root, &home)?,
                     failed => failed.doing("making", &name)?,
@@ -111,6 +133,21 @@ impl Hold {
             }
         };
         Ok(Held { path: directory.path_of(format!("{}", self.names_used).as_bytes()), directory })
+    }
+
+    /// The next name is to be in the directory, where a tree's inventory can lie beside it.
+    pub fn skip_loose_names(&mut self) {
+        self.names_used = self.names_used.max(LOOSE);
+    }
+
+    /// Notes that the transaction itself changes a file in a tree that it has published. If the note
+    /// is lost, a rollback only keeps that file needlessly.
+    pub fn note_touched(&mut self, root: &Root, inode: u64) {
+        let Some(hold) = &self.directory else { return };
+        let file = File::open(&root.disk, hold.fd, TOUCHED, Open::Create);
+        if file.and_then(|file| file.write(self.touched_bytes, &inode.to_le_bytes())).is_ok() {
+            self.touched_bytes += 8;
+        }
     }
 
     /// Takes back at once the space that a truncation has freed, for its undo to use. If another
@@ -141,7 +178,7 @@ impl Hold {
             let _ = delete(root, root.home.0, name.as_bytes());
         }
         if self.names_used > LOOSE {
-            let _ = empty_directory(root, xid, |dir, name| delete(root, dir, name));
+            let _ = empty_directory(root, xid, true, |dir, name| delete(root, dir, name));
         }
     }
 }
@@ -171,43 +208,82 @@ pub(super) fn distrust(home: &Home, xid: u64) -> Result<()> {
     home.file(&loose(xid, DISTRUSTED), Open::Create).map(drop)
 }
 
-/// Moves a held file to where nothing removes it, and gives that name.
-pub(super) fn abandon(root: &Root, xid: u64, dir: Fd, held: &[u8]) -> Io<String> {
-    let number = held.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
-    let name = format!("abandoned-{xid}-{}", number.escape_ascii());
-    root.disk.change(root.home.0, name.as_bytes(), Change::MoveFrom(dir, held)).map(|()| name)
-}
-
 /// Removes the hold of a transaction that has ended, whatever is in it. What cannot be removed now is
 /// left to a later sweep.
 pub(super) fn remove(root: &Root, xid: u64, has_committed: bool) {
+    clear(root, xid, has_committed, true);
+}
+
+/// The same for an aborted one, when someone is waiting: trees are left to the worker.
+pub(super) fn remove_quickly(root: &Root, xid: u64) {
+    if !clear(root, xid, false, false) {
+        root.store.sweep_later();
+    }
+}
+
+/// Says whether all is gone.
+fn clear(root: &Root, xid: u64, has_committed: bool, with_trees: bool) -> bool {
     let (home, distrusted) = (root.home.0, loose(xid, DISTRUSTED));
     let is_distrusted = match root.disk.stat(home, distrusted.as_bytes()) {
         Ok(_) => true,
         Err(Errno::NOENT) => false,
-        Err(_) => return,
+        Err(_) => return false,
     };
     let dispose = |dir, name: &[u8]| match is_distrusted && !has_committed {
-        true => abandon(root, xid, dir, name).map(drop),
-        false => delete(root, dir, name),
+        true => kept::keep_nameless(root, xid, dir, name),
+        false if with_trees => delete(root, dir, name),
+        false => root.disk.change(dir, name, Change::Unlink),
     };
     let is_gone = |removed: Io<()>| matches!(removed, Ok(()) | Err(Errno::NOENT));
     let left =
         (1..=LOOSE).filter(|number| !is_gone(dispose(home, loose(xid, number).as_bytes()))).count();
     let _ = delete(root, home, loose(xid, BALLAST).as_bytes());
-    if is_gone(empty_directory(root, xid, dispose)) && left == 0 && is_distrusted {
+    let is_empty = is_gone(empty_directory(root, xid, with_trees, dispose)) && left == 0;
+    if is_empty && is_distrusted {
         let _ = delete(root, home, distrusted.as_bytes());
+    }
+    is_empty
+}
+
+fn empty_directory(
+    root: &Root,
+    xid: u64,
+    with_trees: bool,
+    dispose: impl Fn(Fd, &[u8]) -> Io<()>,
+) -> Io<()> {
+    let (hold, mut papers) = (directory(root, xid)?, Vec::new());
+    root.disk.list(hold.fd, b"", &mut |held| {
+        crate::os::patience::working(1);
+        if held.iter().all(u8::is_ascii_digit) {
+            // One that stays makes the last call fail.
+            let _ = dispose(hold.fd, held);
+        } else {
+            papers.push(held.to_vec());
+        }
+        true
+    })?;
+    let trees: Vec<_> = papers.extract_if(.., |name| name.ends_with(UNDONE)).collect();
+    if trees.is_empty() || (with_trees && inventory::sift_all(root, xid, hold.fd, &trees).is_ok()) {
+        papers.iter().for_each(|name| _ = root.disk.change(hold.fd, name, Change::Unlink));
+    }
+    root.disk.change(root.home.0, directory_name(xid).as_bytes(), Change::RemoveDirectory)
+}
+
+/// Gives back the space of the trees that a transaction has taken back so far. It has no detours.
+pub(super) fn sift(root: &Root, xid: u64) {
+    let (Ok(hold), mut trees) = (directory(root, xid), Vec::new()) else { return };
+    let _ = root.disk.list(hold.fd, b"", &mut |held| {
+        trees.extend(held.ends_with(UNDONE).then(|| held.to_vec()));
+        true
+    });
+    if !trees.is_empty() {
+        let _ = inventory::sift_all(root, xid, hold.fd, &trees);
     }
 }
 
-fn empty_directory(root: &Root, xid: u64, dispose: impl Fn(Fd, &[u8]) -> Io<()>) -> Io<()> {
-    let name = format!("{PREFIX}{xid}");
-    let hold = File::open(&root.disk, root.home.0, name.as_bytes(), Open::Lookup)?;
-    root.disk.list(hold.fd, b"", &mut |held| {
-        crate::os::patience::working(1);
-        // One that stays makes the last call fail.
-        let _ = dispose(hold.fd, held);
-        true
-    })?;
-    root.disk.change(root.home.0, name.as_bytes(), Change::RemoveDirectory)
+/// The disk that a transaction's hold takes.
+pub(super) fn allocated_bytes(root: &Root, xid: u64) -> u64 {
+    let names = (1..=LOOSE).map(|number| loose(xid, number));
+    let names = names.chain([loose(xid, BALLAST), directory_name(xid)]);
+    names.map(|name| walk::allocated_bytes(root, root.home.0, name.as_bytes())).sum()
 }

@@ -17,20 +17,18 @@ use crate::os::memory;
 use crate::store::face::Writer;
 use crate::store::{Store, Task, Transaction};
 
-fn apply(
+/// Takes back all of the work if it fails.
+fn atomically<T>(
     files: &Files,
-    writer: &mut Writer,
-    session: &mut LazySession,
-    operations: &[Operation<'_>],
-) -> Result<()> {
+    (writer, session): (&mut Writer, &mut LazySession),
+    is_one_operation: bool,
+    work: impl FnOnce(&mut Work<'_>) -> Result<T>,
+) -> Result<T> {
     let (store, site) = (&files.root.store, files.site()?);
     // A failure rolls back to `start`. One operation can instead undo a skipped record from memory.
     let start = store.end();
-    let savepoint = (operations.len() != 1).then(|| writer.set_savepoint(start));
-    let done = batch::run(
-        &mut Work { site, writer, session: session.0.get_or_insert_default() },
-        operations,
-    );
+    let savepoint = (!is_one_operation).then(|| writer.set_savepoint(start));
+    let done = work(&mut Work { site, writer, session: session.0.get_or_insert_default() });
     savepoint.map(|savepoint| writer.set_savepoint(savepoint));
     let done = done.map_err(|error| match store.roll_back_to(files, writer, session, start) {
         Err(worse) if worse.kind() == ErrorKind::Unrestored => {
@@ -60,9 +58,17 @@ impl Transaction {
     /// Does the operations in order, sharing their syncs. If one fails, none has happened, and
     /// [`Error::operation`](crate::store::Error::operation) says which it was.
     pub fn apply(&mut self, operations: &[Operation<'_>]) -> Result<()> {
+        self.work_on_files(operations.len() == 1, |work| batch::run(work, operations))
+    }
+
+    pub(super) fn work_on_files<T>(
+        &mut self,
+        is_one_operation: bool,
+        work: impl FnOnce(&mut Work<'_>) -> Result<T>,
+    ) -> Result<T> {
         self.with_pieces(|pieces, writer, session| {
             writer.check_usable()?;
-            apply(pieces.files(), writer, pieces.make_way(session)?, operations)
+            atomically(pieces.files(), (writer, pieces.make_way(session)?), is_one_operation, work)
         })
     }
 
@@ -187,7 +193,7 @@ impl Store {
 
     /// Gives up on the undo that keeps failing at or beneath a path, as an `Unrestored` error named
     /// it, and leaves what is there now. The files, bytes and attributes that the undo would have
-    /// put back are kept in `.rescind`: this returns their paths from the root.
+    /// put back are [kept](Self::kept): this returns their locations.
     ///
     /// # Errors
     /// `NotFound` if no inverse fails there; `Io` if there is no room to keep something.

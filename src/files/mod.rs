@@ -26,6 +26,8 @@
 
 pub(crate) mod copies;
 mod hold;
+mod inventory;
+mod kept;
 mod methods;
 pub(crate) mod operations;
 pub(crate) mod paged;
@@ -33,9 +35,13 @@ pub(crate) mod paths;
 pub(crate) mod piece;
 pub(crate) mod records;
 pub(crate) mod root;
+mod stuck;
+mod trees;
 pub(crate) mod undo;
 mod unsynced;
 mod walk;
 
+pub use kept::Kept;
 pub use operations::operation::{DEFAULT_MODE, Operation};
 pub use paths::resolve::MAX_PATH_BYTES;
+pub use stuck::{Remedy, Stuck};

@@ -5,14 +5,15 @@ use std::path::Path;
 use std::vec::Vec;
 
 use super::copies::origin::{Origin, Site};
-use super::hold;
 use super::operations::session::Session;
+use super::paths::directories::Directories;
 use super::records::payload;
 use super::root::Root;
 use super::undo::undoer;
-use crate::os::error::Result;
+use super::{hold, stuck, walk};
+use crate::os::error::{DIRECTORY, Result};
 use crate::os::home::Home;
-use crate::store::face::{Decision, Drain, Face, Holdings, Piece, Progress, Writer};
+use crate::store::face::{Decision, Drain, Face, Holder, Holdings, Piece, Progress, Writer};
 use crate::undo::Record;
 
 pub(crate) struct Files {
@@ -76,6 +77,26 @@ impl Piece for Files {
 
     fn describe(&self, record: &Record<'_>) -> Result<(&'static str, Vec<u8>)> {
         payload::decode(record).map(|inverse| (inverse.what(), inverse.path().to_vec()))
+    }
+
+    fn held_bytes(&self, of: Holder<'_>) -> Result<u64> {
+        let root = &self.root;
+        Ok(match of {
+            Holder::Store => walk::allocated_bytes(root, root.top.0, DIRECTORY.as_bytes()),
+            Holder::Transaction(xid) => hold::allocated_bytes(root, xid),
+            Holder::Record(record) => {
+                let inverse = payload::decode(record)?;
+                let held = inverse.places().iter().find(|place| place.is_in_hold());
+                held.map(|place| place.split()).map_or(0, |(above, name)| {
+                    let hold = Directories::default().walk(root, above);
+                    hold.map_or(0, |hold| walk::allocated_bytes(root, hold.fd, name))
+                })
+            }
+        })
+    }
+
+    fn is_stuck(&self, xid: u64) -> bool {
+        stuck::exists(&self.root, xid)
     }
 }
 

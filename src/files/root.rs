@@ -1,13 +1,15 @@
 //! The directory beneath which file operations work, and the store that logs them.
 
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::vec::Vec;
 
 use super::paged::descriptor::Descriptors;
-use crate::os::disk::{Change, Disk, Fd, Io, Stat};
-use crate::os::error::{Doing, Result};
+use crate::os::disk::{Change, Disk, Errno, Fd, Io, Open, Reach, Stat};
+use crate::os::error::{Doing, Error, Result};
+use crate::os::file::File;
+use crate::os::memory;
 use crate::store::face::Face;
 
 pub(crate) struct Root {
@@ -46,6 +48,45 @@ impl Root {
     /// The absolute paths by which it is known.
     pub fn paths(&self) -> [&[u8]; 2] {
         [&self.path_as_given, &self.store.home().root_path]
+    }
+
+    pub fn absolute(&self, path: &[u8]) -> PathBuf {
+        let root = &self.store.home().root_path;
+        std::ffi::OsString::from_vec([root.strip_suffix(b"/").unwrap_or(root), b"/", path].concat())
+            .into()
+    }
+
+    /// Opens a directory in `.rescind`, and makes it if it is missing.
+    pub fn own_directory(&self, name: &str) -> Io<File> {
+        match self.disk.change(self.home.0, name.as_bytes(), Change::MakeDirectory(0o700)) {
+            Ok(()) | Err(Errno::EXIST) => {
+                File::open(&self.disk, self.home.0, name.as_bytes(), Open::Read)
+            }
+            Err(errno) => Err(errno),
+        }
+    }
+
+    pub fn read_whole(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>> {
+        let file = File::open(&self.disk, dir, name, Open::Read)?;
+        let mut bytes = memory::filled(0, file.size_bytes()? as usize).map_err(|_| Errno::NOMEM)?;
+        let count = file.read(0, &mut bytes)?;
+        bytes.truncate(count);
+        Ok(bytes)
+    }
+
+    /// Syncs at once, if the store's durability asks for it.
+    pub fn sync(&self, fd: Fd) -> Result<()> {
+        if self.is_power { self.store.sync(fd, Reach::Inode) } else { Ok(()) }
+    }
+
+    /// The same, for a descriptor that only looks names up.
+    pub fn sync_directory(&self, dir: Fd) -> Result<()> {
+        match self.is_power.then(|| File::open(&self.disk, dir, b"", Open::Read)) {
+            Some(Ok(directory)) => self.sync(directory.fd),
+            Some(Err(Errno::ACCESS)) => self.store.sync(self.home.0, Reach::FileSystem),
+            Some(Err(errno)) => Err(Error::io(errno, "opening a directory to sync it")),
+            None => Ok(()),
+        }
     }
 
     /// Whether a file is on the store's own device.

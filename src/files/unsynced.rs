@@ -44,6 +44,11 @@ impl Unsynced {
         self.note(root, (dir, name), (stat.device, stat.inode), can_open, false)
     }
 
+    /// Notes that anything on the store's file system may have changed.
+    pub fn add_file_system(&mut self, root: &Root) {
+        self.file_system |= root.is_power;
+    }
+
     pub fn add_paged(&mut self, root: &Root, file: &Arc<Descriptor>) {
         if root.is_power && !self.paged.iter().any(|other| Arc::ptr_eq(other, file)) {
             self.paged.push(file.clone());

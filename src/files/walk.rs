@@ -3,7 +3,7 @@
 use std::vec::Vec;
 
 use super::root::Root;
-use crate::os::disk::{Change, Errno, Fd, Io, Open, Stat};
+use crate::os::disk::{Change, Errno, Fd, FileType, Io, Open, Stat};
 use crate::os::file::File;
 use crate::os::{memory, patience};
 
@@ -12,7 +12,6 @@ pub(crate) struct Visit<'v> {
     pub dir: Fd,
     pub name: &'v [u8],
     /// From the top: empty for that, and otherwise starting with a slash.
-    #[expect(dead_code)]
     pub path: &'v [u8],
     /// It is a directory whose entries have all been visited.
     pub is_leaving: bool,
@@ -91,6 +90,23 @@ pub(crate) fn open_up(root: &Root, visit: &Visit<'_>, stat: &Stat) {
     if stat.mode & 0o700 != 0o700 && stat.mount == root.home.1.mount {
         let _ = root.disk.change(visit.dir, visit.name, Change::Mode(stat.mode | 0o700));
     }
+}
+
+/// The disk that a file or a tree takes, as far as this user can see.
+pub(crate) fn allocated_bytes(root: &Root, dir: Fd, name: &[u8]) -> u64 {
+    let (mut total, mut linked) = (0, std::collections::HashSet::new());
+    let _ = walk(root, (dir, name), |visit| {
+        if visit.is_leaving {
+            return Ok(false);
+        }
+        let stat = root.disk.stat(visit.dir, visit.name)?;
+        let is_directory = stat.file_type == FileType::Directory;
+        if is_directory || stat.links == 1 || linked.insert(stat.inode) {
+            total += stat.allocated_bytes;
+        }
+        Ok(is_directory)
+    });
+    total
 }
 
 /// Deletes a file, or a directory and all beneath it.

@@ -2,7 +2,7 @@
 //! simulator can fail, tear and reorder everything.
 //!
 //! Where a call takes `dir` and `name`, the name is one component, a symbolic link there is never
-//! followed, and an empty name means the descriptor itself.
+//! followed, and an empty name means the descriptor itself. Only `open` is given `..`.
 
 #![allow(missing_docs)]
 
@@ -64,6 +64,10 @@ pub struct Stat {
     pub size_bytes: u64,
     /// Seconds and nanoseconds.
     pub modified: (i64, u32),
+    /// The time of any last change, in nanoseconds.
+    pub changed: u64,
+    pub links: u32,
+    pub allocated_bytes: u64,
     pub inode: u64,
     /// The birth time in nanoseconds, or 0 if the file system keeps none.
     pub born: u64,

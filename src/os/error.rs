@@ -24,6 +24,7 @@ pub struct Error(Box<Detail>);
 struct Detail {
     kind: ErrorKind,
     cause: Cow<'static, str>,
+    sequel: std::string::String,
     path: Option<PathBuf>,
     offset: Option<u64>,
     errno: Option<i32>,
@@ -36,7 +37,8 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, cause: impl Into<Cow<'static, str>>) -> Self {
         let (cause, path, offset, errno, owner, operation) =
             (cause.into(), None, None, None, None, None);
-        Self(Box::new(Detail { kind, cause, path, offset, errno, owner, operation }))
+        let sequel = std::string::String::new();
+        Self(Box::new(Detail { kind, cause, sequel, path, offset, errno, owner, operation }))
     }
 
     #[cold]
@@ -85,6 +87,17 @@ impl Error {
         (self.0.kind, self.0.cause) =
             (kind, std::format!("{context}{colon}{}", self.0.cause).into());
         self
+    }
+
+    /// Adds a sentence's worth at the end of the message.
+    pub(crate) fn followed_by(mut self, more: impl fmt::Display) -> Self {
+        self.0.sequel = std::format!("{}; {more}", self.0.sequel);
+        self
+    }
+
+    /// The message without its path.
+    pub(crate) fn cause(&self) -> std::string::String {
+        std::format!("{}", Self(Box::new(Detail { path: None, ..(*self.0).clone() })))
     }
 
     /// What went wrong.
@@ -147,7 +160,8 @@ impl fmt::Display for Error {
             ("", Some(error)) => error.fmt(f),
             (cause, None) => f.write_str(cause),
             (cause, Some(error)) => write!(f, "{cause}: {error}"),
-        }
+        }?;
+        f.write_str(&self.0.sequel)
     }
 }
 

@@ -110,6 +110,13 @@ fn boot_time() -> u64 {
     }
 }
 
+/// Nanoseconds since 1970, to a tick. It makes no system call.
+#[inline]
+pub(crate) fn coarse_now() -> u64 {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64)
+}
+
 impl Disk for Linux {
     fn open_root(&self, path: &[u8]) -> Io<(Fd, Vec<u8>)> {
         let path = std::fs::canonicalize(OsStr::from_bytes(path)).map_err(errno_of)?;
@@ -255,6 +262,11 @@ impl Disk for Linux {
             gid: found.stx_gid,
             size_bytes: found.stx_size,
             modified: (found.stx_mtime.tv_sec, found.stx_mtime.tv_nsec),
+            changed: (found.stx_ctime.tv_sec as u64)
+                .wrapping_mul(1_000_000_000)
+                .wrapping_add(found.stx_ctime.tv_nsec.into()),
+            links: found.stx_nlink,
+            allocated_bytes: found.stx_blocks.saturating_mul(512),
             inode: found.stx_ino,
             born: born.wrapping_add(found.stx_btime.tv_nsec.into()),
             device: fs::makedev(found.stx_dev_major, found.stx_dev_minor),

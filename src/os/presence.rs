@@ -1,12 +1,15 @@
 //! Who has the store open: kernel locks on the bytes of the file `lock`, which die with their holder.
 //!
-//! Byte 0 is the gate, held while a process opens or closes the store. Byte N is process N. A
+//! Byte 0 is the gate, held while a process opens or closes the store. Byte N is process N,
+//! and the byte after the last is a turn for long work. A
 //! process's *id* is its number, below a count of the times that the number has been taken.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::disk::{Disk, Lock, Open};
 use super::error::{Doing, Error, Result};
@@ -22,6 +25,7 @@ pub const MAX_PROCESSES: usize = 1024;
 
 pub(crate) const FILE: &str = "lock";
 const NUMBERS: u32 = 2 * MAX_PROCESSES as u32;
+const TURN: u32 = MAX_PROCESSES as u32 + 1;
 const HAS_LEFT: u32 = 1 << 31;
 /// How soon a waiter notices that a process has died, or that it should give up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
@@ -30,13 +34,25 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 pub(crate) struct Gate {
     disk: Arc<dyn Disk>,
     file: Uninherited,
+    /// 1 while a thread has the turn, since they all share one descriptor.
+    has_turn: AtomicU32,
+}
+
+pub(crate) struct Turn<'g>(&'g Gate);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.lock(TURN, Lock::Release).or_else(|_| self.0.lock(TURN, Lock::Release));
+        self.0.has_turn.store(0, SeqCst);
+    }
 }
 
 impl Gate {
     /// Opens the lock file, and waits for the gate.
     pub fn enter(home: &Home, how: Open) -> Result<Self> {
         let file = Uninherited::open(&home.disk, home.fd, FILE.as_bytes(), how);
-        let gate = Self { disk: home.disk.clone(), file: file.doing("opening", FILE)? };
+        let file = file.doing("opening", FILE)?;
+        let gate = Self { disk: home.disk.clone(), file, has_turn: 0.into() };
         gate.take().map(|()| gate)
     }
 
@@ -52,6 +68,21 @@ impl Gate {
     /// Unlocking can fail for want of memory, which would shut everyone else out, so it tries twice.
     pub fn release(&self) -> Result<()> {
         self.lock(0, Lock::Release).or_else(|_| self.lock(0, Lock::Release)).map(drop)
+    }
+
+    /// Waits until no other thread or process has the turn. Its holder waits for nothing else.
+    pub fn take_turn(&self) -> Result<Turn<'_>> {
+        let mut dozes = 0;
+        loop {
+            let turn = (self.has_turn.swap(1, SeqCst) == 0).then(|| Turn(self));
+            if let Some(turn) = turn
+                && self.lock(TURN, Lock::Try)?
+            {
+                return Ok(turn);
+            }
+            self.doze(&AtomicU32::new(0), 0, dozes, Duration::from_micros(100))?;
+            dozes += 1;
+        }
     }
 
     pub fn is_alone(&self) -> Result<bool> {
@@ -99,17 +130,45 @@ struct Roster([AtomicU32; MAX_PROCESSES]);
 
 shareable!(atomic Roster);
 
+/// A process, for people.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Who {
+    /// In its own PID namespace.
+    pub pid: u64,
+    /// As `ps` shows it, padded with zeros.
+    pub program: [u8; 16],
+}
+
+impl Who {
+    fn this_process() -> Self {
+        let mut who = Self { pid: std::process::id().into(), program: [0; 16] };
+        let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+        let name = name.strip_suffix(b"\n").unwrap_or_default();
+        who.program[..15].iter_mut().zip(name).for_each(|(to, &byte)| *to = byte);
+        who
+    }
+}
+
+/// The [`Who`] of the last process to take a number.
+#[repr(C)]
+struct Nameplate([AtomicU64; 3]);
+
+shareable!(atomic Nameplate);
+
 /// This process, among those that have the store open.
 pub(crate) struct Presence {
     pub gate: Gate,
     roster: Part<Roster>,
+    nameplates: Part<Nameplate>,
     id: AtomicU32,
 }
 
 impl Presence {
     /// Until it joins, its id serves only for memory that no one shares.
     pub fn new(gate: Gate, carver: &mut Carver) -> Self {
-        Self { gate, roster: carver.state(), id: NUMBERS.into() }
+        let (roster, nameplates) = (carver.state(), carver.array(MAX_PROCESSES));
+        Self { gate, roster, nameplates, id: NUMBERS.into() }
     }
 
     /// Takes a number, first of those that were given back. The caller holds the gate.
@@ -123,6 +182,9 @@ impl Presence {
             if self.gate.lock(number, Lock::Try)? {
                 let times = (last.load(SeqCst) / NUMBERS).wrapping_add(1);
                 let id = (times.wrapping_mul(NUMBERS) | number) & !HAS_LEFT;
+                let words: [u64; 3] = zerocopy::transmute!(Who::this_process());
+                let nameplate = &self.nameplates.all()[number as usize - 1].0;
+                nameplate.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
                 last.store(id, SeqCst);
                 self.id.store(id, SeqCst);
                 return Ok(());
@@ -135,6 +197,12 @@ impl Presence {
     /// The last thing that a process does with the store.
     pub fn leave(&self) {
         self.entry(self.id()).map(|last| last.fetch_or(HAS_LEFT, SeqCst));
+    }
+
+    /// The process with an id, if it has joined.
+    pub fn who(&self, id: u32) -> Option<Who> {
+        let nameplate = self.nameplates.all().get(((id % NUMBERS) as usize).wrapping_sub(1))?;
+        Some(zerocopy::transmute!(nameplate.0.each_ref().map(|word| word.load(Relaxed))))
     }
 
     fn entry(&self, id: u32) -> Option<&AtomicU32> {

@@ -18,7 +18,7 @@ use crate::files::records::paged::{Part, Shape};
 use crate::files::root::Root;
 use crate::os::error::{Error, Result};
 use crate::os::home::Home;
-use crate::store::face::{Decision, Drain, Face, Holdings, Piece, Progress, Writer};
+use crate::store::face::{Decision, Drain, Face, Holder, Holdings, Piece, Progress, Writer};
 use crate::undo::Record;
 
 pub(crate) struct FilesAndPages {
@@ -193,6 +193,14 @@ impl Piece for FilesAndPages {
 
     fn describe(&self, record: &Record<'_>) -> Result<(&'static str, Vec<u8>)> {
         self.files.describe(record)
+    }
+
+    fn held_bytes(&self, of: Holder<'_>) -> Result<u64> {
+        self.files.held_bytes(of)
+    }
+
+    fn is_stuck(&self, xid: u64) -> bool {
+        self.files.is_stuck(xid)
     }
 }
 

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use super::face::{Face, Holdings, Piece};
+use super::face::{Face, Holdings, LaterQueue, Piece};
 use super::recovery::{Attachment, Options};
 use super::tasks::{self, Progress, Queue, Task};
 use super::transactions::Transactions;
@@ -23,7 +23,12 @@ impl Engine {
     pub fn open(root: &Path, options: &Options) -> Result<Arc<Self>> {
         let attachment = Attachment::open::<Pieces>(root.as_os_str().as_bytes(), options)?;
         let mode = attachment.transactions.log.mode;
-        let face = Face::new(attachment.home.clone(), attachment.transactions.clone());
+        let later = LaterQueue::default();
+        let face = Face::new(
+            attachment.home.clone(),
+            attachment.transactions.clone(),
+            Some(later.clone()),
+        );
         let drains = options.worker
             && !mode.is_read_only
             && (attachment.transactions.has_files_to_drain()?
@@ -40,6 +45,7 @@ impl Engine {
             };
             Self { pieces, queue: Queue::new(options.worker, drain_step), attachment }
         });
+        later.get_or_init(|| Arc::downgrade(&engine.queue));
         if drains {
             engine.queue.drain_later();
         }
@@ -52,7 +58,7 @@ impl Engine {
     }
 
     pub fn face(&self) -> Face {
-        Face::new(self.attachment.home.clone(), self.transactions().clone())
+        Face::new(self.attachment.home.clone(), self.transactions().clone(), None)
     }
 
     pub fn drain_step(&self, budget_records: usize) -> Result<Progress> {

@@ -4,10 +4,11 @@
 //! the crate's root says which type that is.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::vec::Vec;
 
 pub(crate) use super::recovery::Holdings;
+use super::tasks::Queue;
 pub(crate) use super::tasks::{Drain, Progress};
 pub(crate) use super::transactions::{
     Appended, Blocked, FIRST_FILE_KIND, Family, Lease, Leasing, Need, Owner, Reader, Stage, Writer,
@@ -32,6 +33,14 @@ pub(crate) fn waited_too_long() -> Error {
 pub(crate) enum Decision {
     Commit,
     Prepare,
+}
+
+/// What disk is held for.
+pub(crate) enum Holder<'r> {
+    Record(&'r Record<'r>),
+    Transaction(u64),
+    /// All of the store's directory.
+    Store,
 }
 
 /// The owner of the records that rescind undoes itself.
@@ -61,6 +70,12 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
 
     /// A record, for people: what it undoes, and the path concerned.
     fn describe(&self, record: &Record<'_>) -> Result<(&'static str, Vec<u8>)>;
+
+    /// The disk that what the piece keeps takes.
+    fn held_bytes(&self, of: Holder<'_>) -> Result<u64>;
+
+    /// Whether some process has found that an aborted transaction's undo fails.
+    fn is_stuck(&self, xid: u64) -> bool;
 }
 
 /// Everything here is about the chains and keys of the `Files` family.
@@ -68,13 +83,21 @@ pub(crate) struct Face {
     home: Arc<Home>,
     transactions: Arc<Transactions>,
     at_the_gate: Mutex<()>,
+    queue: Option<LaterQueue>,
 }
+
+/// The queue is made after the piece.
+pub(super) type LaterQueue = Arc<OnceLock<Weak<Queue>>>;
 
 const FAMILY: Family = Family::Files;
 
 impl Face {
-    pub(super) fn new(home: Arc<Home>, transactions: Arc<Transactions>) -> Self {
-        Self { home, transactions, at_the_gate: Mutex::new(()) }
+    pub(super) fn new(
+        home: Arc<Home>,
+        transactions: Arc<Transactions>,
+        queue: Option<LaterQueue>,
+    ) -> Self {
+        Self { home, transactions, at_the_gate: Mutex::new(()), queue }
     }
 
     pub fn home(&self) -> &Home {
@@ -125,6 +148,18 @@ impl Face {
         let gate = &self.transactions.presence.gate;
         let result = gate.take().and_then(|()| work());
         gate.release().and(result)
+    }
+
+    /// The sole right to sort out the trees that were taken back. Its holder waits for nothing.
+    pub fn turn_to_sift(&self) -> Result<impl Sized> {
+        self.transactions.presence.gate.take_turn()
+    }
+
+    /// Leaves the clearing up after an ended transaction to the worker, if there is one.
+    pub fn sweep_later(&self) {
+        if let Some(queue) = self.queue.as_ref().and_then(|queue| queue.get()?.upgrade()) {
+            queue.drain_later();
+        }
     }
 
     /// Changes before any key is seen to be free again.

@@ -1,10 +1,11 @@
 //! Looking at a store: its counters, its transactions, a chain, and a check of all that it holds.
 
+use std::time::{Duration, SystemTime};
 use std::vec::Vec;
 
 use zerocopy::IntoBytes;
 
-use super::face::Piece;
+use super::face::{Holder, Piece};
 use super::handle::Store;
 use super::log::stride_of;
 use super::transactions::{ChainId, Family, Reader, Stage, Transactions};
@@ -56,8 +57,26 @@ pub struct Unfinished {
     pub records: u64,
     /// Its global identifier, while it is prepared.
     pub gid: Option<Vec<u8>>,
-    /// The drain has been through it, and an inverse failed. [`Store::drain`] says why.
+    /// The drain has been through it, and an inverse failed. [`Store::stuck`] says why.
     pub is_stuck: bool,
+}
+
+/// Whose an unfinished transaction is, and what it holds.
+///
+/// Once its process has left it, that is known only if it had a label, or began with a file operation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Details {
+    /// The program that began it, as `ps` names it.
+    pub program: Option<Vec<u8>>,
+    /// That program's process, in its own PID namespace.
+    pub process: Option<u32>,
+    /// What [`set_label`](super::Transaction::set_label) was given.
+    pub label: Option<Vec<u8>>,
+    /// When it began.
+    pub began: Option<SystemTime>,
+    /// The disk that its removed, replaced and staged files take, apart from the log.
+    pub held_bytes: u64,
 }
 
 /// One record of a chain, for people to read.
@@ -70,6 +89,8 @@ pub struct Described<'a> {
     pub what: &'static str,
     /// For a file operation, its path from the root.
     pub path: Option<Vec<u8>>,
+    /// The disk that the file or tree which it would put back takes.
+    pub held_bytes: u64,
 }
 
 impl Store {
@@ -113,8 +134,41 @@ impl Store {
             let (records, gid) = (ledger.table.records(xid), ledger.gid_of(xid)?);
             found.push(Unfinished { xid, phase, records, gid, is_stuck });
         }
+        drop(ledger);
+        for found in found.iter_mut().filter(|found| found.phase == Phase::Aborted) {
+            found.is_stuck = found.is_stuck || self.pieces().is_stuck(found.xid);
+        }
         found.sort_unstable_by_key(|found| found.xid);
         Ok(found)
+    }
+
+    /// More about an unfinished transaction. It takes time in proportion to the files held.
+    ///
+    /// # Errors
+    /// `NotFound` if there is no such transaction; `Damaged`.
+    pub fn details(&self, xid: u64) -> Result<Details> {
+        let mut ledger = self.engine.transactions().lock()?;
+        if ledger.table.stage(xid) == Stage::FREE {
+            return Err(no_such(xid));
+        }
+        let (about, label) = ledger.about(xid)?.unzip();
+        drop(ledger);
+        let program = about.and_then(|about| {
+            let name = about.who.program.split(|&byte| byte == 0).next();
+            name.filter(|name| !name.is_empty()).map(<[u8]>::to_vec)
+        });
+        Ok(Details {
+            program,
+            process: about.map(|about| about.who.pid as u32),
+            label: label.filter(|label| !label.is_empty()),
+            began: about.map(|about| SystemTime::UNIX_EPOCH + Duration::from_nanos(about.began)),
+            held_bytes: self.pieces().held_bytes(Holder::Transaction(xid))?,
+        })
+    }
+
+    /// The disk that all of `.rescind` takes: the log, what transactions hold, and what is kept.
+    pub fn disk_bytes(&self) -> Result<u64> {
+        self.pieces().held_bytes(Holder::Store)
     }
 
     /// Calls `visit` with the records of an unfinished transaction, newest first, until it returns
@@ -125,8 +179,7 @@ impl Store {
     pub fn dump(&self, xid: u64, mut visit: impl FnMut(&Described<'_>) -> bool) -> Result<()> {
         let transactions = self.engine.transactions();
         if transactions.lock()?.table.stage(xid) == Stage::FREE {
-            let cause = std::format!("there is no unfinished transaction {xid}");
-            return Err(Error::new(ErrorKind::NotFound, cause));
+            return Err(no_such(xid));
         }
         Reader::new(transactions, xid).walk(&Family::ALL, |family, &record| {
             let (what, path) = match family {
@@ -136,7 +189,8 @@ impl Store {
                 Family::Host if record.kind() == KIND_PAGE_IMAGE => ("page image", None),
                 Family::Host => ("host record", None),
             };
-            Ok(visit(&Described { record, what, path }))
+            let held = path.as_ref().map(|_| self.pieces().held_bytes(Holder::Record(&record)));
+            Ok(visit(&Described { record, what, path, held_bytes: held.unwrap_or(Ok(0))? }))
         })
     }
 
@@ -157,6 +211,10 @@ impl Store {
         }
         verified
     }
+}
+
+fn no_such(xid: u64) -> Error {
+    Error::new(ErrorKind::NotFound, std::format!("there is no unfinished transaction {xid}"))
 }
 
 fn verify_index(transactions: &Transactions, replayed_records: u64) -> Result<()> {

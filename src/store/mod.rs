@@ -42,7 +42,7 @@ mod transactions;
 
 pub use batch::{Batch, Scope};
 pub use handle::Store;
-pub use inspect::{Counters, Described, Phase, Unfinished};
+pub use inspect::{Counters, Described, Details, Phase, Unfinished};
 #[cfg(feature = "unstable-disk")]
 #[doc(hidden)]
 pub use log::Geometry;
@@ -50,6 +50,7 @@ pub use log::MAX_TRANSACTIONS;
 pub use recovery::{Access, Durability, Options, Recovery};
 pub use tasks::Task;
 pub use transaction::{Savepoint, Transaction};
+pub use transactions::MAX_LABEL_BYTES;
 
 #[cfg(feature = "unstable-disk")]
 #[doc(hidden)]

@@ -10,7 +10,7 @@ use super::batch::Batch;
 use super::engine::{Engine, Session};
 use super::face::{Decision, Piece};
 use super::tasks::Task;
-use super::transactions::Writer;
+use super::transactions::{MAX_LABEL_BYTES, Writer};
 use crate::os::error::{Error, Result};
 use crate::os::patience;
 use crate::undo::record::FLAG_VALUE;
@@ -177,6 +177,26 @@ impl Transaction {
     /// `NotReady` while a task is unfinished.
     pub fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
         self.work().map(|mut work| work.timeout = timeout)
+    }
+
+    /// Says what the transaction is for, to whoever [looks](super::Store::details) at it. Call it
+    /// once, before the first change.
+    ///
+    /// # Errors
+    /// `State` after that; `Limit` beyond [`MAX_LABEL_BYTES`]; `Argument` if it holds a zero byte.
+    pub fn set_label(&mut self, label: &[u8]) -> Result<()> {
+        if label.len() > MAX_LABEL_BYTES {
+            let cause = std::format!("a label has at most {MAX_LABEL_BYTES} bytes");
+            return Err(Error::new(ErrorKind::Limit, cause));
+        } else if label.contains(&0) {
+            return Err(Error::new(ErrorKind::Argument, "a label holds a zero byte"));
+        }
+        let introduce =
+            |writer: &mut Writer| writer.check_usable().and_then(|()| writer.introduce(label));
+        match self.with_pieces(|_, writer, _| introduce(writer))? {
+            true => Ok(()),
+            false => Err(Error::new(ErrorKind::State, "a label comes before the first change")),
+        }
     }
 
     /// Waits until no open or prepared transaction owns one of the host's keys, and keeps it for

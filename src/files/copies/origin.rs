@@ -16,7 +16,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::translate::{Translation, translate};
 use crate::files::records::inverse::Identity;
 use crate::files::root::Root;
-use crate::os::disk::{Change, Fd, Open, Reach};
+use crate::os::disk::{Change, Fd, Open};
 use crate::os::error::{Doing, Result};
 use crate::os::file::File;
 use crate::os::memory;
@@ -123,7 +123,7 @@ fn read_or_translate(root: &Root) -> Result<Vec<Translation>> {
         }
         None => write(root, &name_of(&here), Change::MoveFrom)?,
     };
-    sync(root, root.home.0)?;
+    root.sync(root.home.0)?;
     for name in former {
         root.disk.change(root.home.0, name.as_bytes(), Change::Unlink).doing("removing", &name)?;
     }
@@ -145,10 +145,6 @@ fn identity_in(name: &[u8]) -> Option<Identity> {
     let numbers: Vec<u64> = numbers.map(str::parse).collect::<Result<_, _>>().ok()?;
     let identity = Identity::default().with_numbers(numbers.try_into().ok()?);
     (name_of(&identity).as_bytes() == name).then_some(identity)
-}
-
-fn sync(root: &Root, fd: Fd) -> Result<()> {
-    if root.is_power { root.store.sync(fd, Reach::Inode) } else { Ok(()) }
 }
 
 /// `None` if the file is damaged or has another layout. Empties it once its transactions have ended.
@@ -190,7 +186,7 @@ fn write(
         disk.write(file.fd, 0, checksum.as_bytes()).doing("writing", SCRATCH)?;
         disk.write(file.fd, 8, records.as_bytes()).doing("writing", SCRATCH)?;
     }
-    sync(root, file.fd)?;
+    root.sync(file.fd)?;
     disk.change(home, name.as_bytes(), put(home, SCRATCH.as_bytes())).doing("making", name)?;
     Ok(records)
 }

@@ -20,6 +20,7 @@ use crate::files::records::inverse::{Identity, Inverse, Likeness, Place};
 use crate::files::records::paged::Paged;
 use crate::files::records::payload;
 use crate::files::root::Root;
+use crate::files::undo::detours::Detours;
 use crate::os::disk::{Errno, FileType, Io, Open, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
@@ -67,14 +68,22 @@ pub(super) fn translate(root: &Root) -> Result<Vec<Translation>> {
         };
         let mut tree = Tree { root, directories: Directories::default(), moved: HashMap::new() };
         let mut newer_keys = HashMap::new();
+        let detours = lease.as_ref().map(|lease| Detours::load(root, xid, lease.head()));
+        let detours = detours.transpose()?.unwrap_or_default();
         root.store.reader(xid).walk(&[Family::Files], |_, record| {
             let mut is_pending = lease.is_none();
             for &key in record.keys() {
                 let newest = lease.as_ref().map_or(Ok(0), |lease| lease.newest(key))?;
                 is_pending |= newest >= record.position();
             }
-            if is_pending {
-                let inverse = payload::decode(record)?;
+            let mut inverse = payload::decode(record)?;
+            if is_pending && !detours.voids(record.position(), &inverse) {
+                tree.directories.redirects = detours.redirects(record.position());
+                if let (Inverse::Exchange(.., likeness), Some(_)) =
+                    (&mut inverse, detours.last_replacement(record.position()))
+                {
+                    likeness.first_contents = 0;
+                }
                 memory::grow(&mut translations, 1)?;
                 memory::grow_map(&mut newer_keys, record.keys().len())?;
                 memory::grow_map(&mut tree.moved, 2)?;
@@ -82,8 +91,9 @@ pub(super) fn translate(root: &Root) -> Result<Vec<Translation>> {
                     memory::ask(0)?;
                 }
                 // Rounds finish a move before the next record on its keys, and undo it after.
-                let was_made =
-                    lease.is_none() || record.keys().iter().any(|key| newer_keys.contains_key(key));
+                let mut keys =
+                    record.keys().iter().copied().chain(keys::of_successor(record, &inverse));
+                let was_made = lease.is_none() || keys.any(|key| newer_keys.contains_key(&key));
                 let translation = tree.undo(record, &inverse, was_made).map_err(|errno| {
                     Error::io(errno, "looking for it in this copy").in_file(inverse.path())
                 });
@@ -121,6 +131,7 @@ fn if_reachable<T>(result: Io<T>) -> Io<Option<T>> {
 
 impl Tree<'_> {
     fn real_path(&self, path: &[u8]) -> Option<Vec<u8>> {
+        let path = self.directories.redirected(path);
         let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
         names.try_fold(Vec::new(), |mut slot, name| {
             slot.extend((!slot.is_empty()).then_some(b'/').iter().chain(name));
@@ -161,7 +172,7 @@ impl Tree<'_> {
             let parent = self.directory(path)?;
             translation.parent_inodes[at] =
                 parent.as_ref().map_or(place.parent_inode, |parent| parent.inode);
-            if moves_names && !place.is_in_hold() {
+            if moves_names && !place.is_in_hold() && !inverse.replaces_again() {
                 keys.push(parent.as_ref().map_or(0, |parent| keys::name(parent.key, name)));
             }
             slots[at] = parent.filter(|_| moves_names).map(|parent| parent.path_of(name));
@@ -201,6 +212,9 @@ impl Tree<'_> {
         }
         if let (Inverse::Paged(paged), &[file_key @ 1..=u64::MAX]) = (inverse, &keys[..]) {
             keys = keys::paged(&Paged { file_key, ..*paged }, record.xid()).to_vec();
+        }
+        if inverse.replaces_again() {
+            keys.truncate(1);
         }
         // A record lists the keys of its names and then those of its files, each in order.
         for (pair, (here, &own)) in

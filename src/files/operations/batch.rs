@@ -20,7 +20,7 @@ pub(crate) fn run(work: &mut Work<'_>, operations: &[Operation<'_>]) -> Result<(
     let mut round = Round::new(operations.len() == 1);
     let added = operations.iter().enumerate().try_for_each(|(index, operation)| {
         patience::working(1 + (operation.data_bytes() >> 16));
-        let added = add(work, &mut round, operation, index);
+        let added = add_operation(work, &mut round, operation, index);
         work.writer.leave_line();
         added.map_err(|error| error.in_operation(index))?;
         round.finish_if_full(work)
@@ -32,12 +32,43 @@ pub(crate) fn run(work: &mut Work<'_>, operations: &[Operation<'_>]) -> Result<(
     })
 }
 
-/// Plans an operation into the round.
-fn add<'a>(
+/// Plans one step that is no operation, carries it out, and gives what the last planning gave.
+pub(crate) fn run_one<T>(
+    work: &mut Work<'_>,
+    mut plan: impl FnMut(&mut Planner<'_, '_, '_>) -> Result<T, Stop>,
+) -> Result<T> {
+    let (mut round, mut planned) = (Round::new(true), None);
+    let added = add(work, &mut round, None, 0, &mut |planner| {
+        plan(planner).map(|last| planned = Some(last))
+    });
+    work.writer.leave_line();
+    added.and_then(|()| round.finish(work))?;
+    planned.ok_or_else(|| ErrorKind::Internal.into())
+}
+
+fn add_operation<'a>(
     work: &mut Work<'_>,
     round: &mut Round<'a>,
     operation: &Operation<'a>,
     index: usize,
+) -> Result<()> {
+    let Operation::Publish { staged } = operation else {
+        return add(work, round, Some(operation), index, &mut |planner| {
+            plan_operation(planner, operation)
+        });
+    };
+    let (staging, identity) = work.seal(staged)?;
+    let added = add(work, round, None, index, &mut |planner| planner.publish(&staging, identity));
+    added.and_then(|()| round.finish(work)).map_err(|error| error.in_file(&staging.target))
+}
+
+/// Plans a step into the round. `operation` has the contents of any file that it needs.
+fn add<'a>(
+    work: &mut Work<'_>,
+    round: &mut Round<'a>,
+    operation: Option<&Operation<'a>>,
+    index: usize,
+    plan_step: &mut impl FnMut(&mut Planner<'_, '_, 'a>) -> Result<(), Stop>,
 ) -> Result<()> {
     let (site, mut plan, mut has_synced) = (work.site, Plan::default(), false);
     loop {
@@ -49,8 +80,8 @@ fn add<'a>(
         let guard = Guard { site, writer: work.writer, round };
         let mut planner =
             Planner { root: site.root, guard, session: work.session, plan: &mut plan };
-        let mut planned = plan_operation(&mut planner, operation);
-        if matches!(planned, Err(Stop::Stage)) {
+        let mut planned = plan_step(&mut planner);
+        if let (Err(Stop::Stage), Some(operation)) = (&planned, operation) {
             match planner.stage(operation) {
                 Err(error) if error.kind() == ErrorKind::Io => planned = Err(Stop::Failed(error)),
                 built => built?,
@@ -96,6 +127,9 @@ fn add<'a>(
 fn exchanges_own_work(work: &Work<'_>, step: &Step<'_>) -> Result<bool> {
     let root = work.site.root;
     let is_exchange = root.is_power && matches!(step.inverse()?, Inverse::Exchange(..));
+    if is_exchange && step.inverse()?.replaces_again() {
+        return Ok(true);
+    }
     for &key in step.keys.iter().filter(|_| is_exchange) {
         if root.store.owner(key, Some(work.writer.xid()))?.is_some() {
             return Ok(true);
@@ -130,6 +164,7 @@ fn plan_operation<'a>(
         Operation::Link { existing, path } => planner.link(existing, path),
         Operation::Setxattr { path, name, value } => planner.change_xattr(path, name, Some(value)),
         Operation::Removexattr { path, name } => planner.change_xattr(path, name, None),
+        Operation::Publish { .. } => Err(Stop::Failed(ErrorKind::Internal.into())),
         Operation::Rmtree { path } => planner.rmtree(path),
         Operation::Lock { path } => planner.lock(path),
     }

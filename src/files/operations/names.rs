@@ -66,15 +66,8 @@ impl<'a> Planner<'_, '_, 'a> {
     }
 
     pub fn replace(&mut self, path: &Path) -> Result<(), Stop> {
-        let found = self.resolve(path, !path.as_os_str().as_bytes().ends_with(b"/"))?;
-        match found.stat.map(|stat| stat.file_type) {
-            _ if found.ending != Ending::Name || found.is_directory() => Err(Errno::ISDIR.into()),
-            None | Some(FileType::Regular) => self.place_staged(found),
-            Some(_) => {
-                Err(Error::io(Errno::INVAL, "only a regular file's contents can be replaced")
-                    .into())
-            }
-        }
+        let found = self.for_new_contents(path)?;
+        self.place_staged(found)
     }
 
     pub fn mkdir(&mut self, path: &Path, mode: u32) -> Result<(), Stop> {
@@ -91,7 +84,8 @@ impl<'a> Planner<'_, '_, 'a> {
         Ok(())
     }
 
-    fn make_beside(&mut self, found: Found, change: Change<'a>) {
+    /// Gives the scratch name.
+    pub(super) fn make_beside(&mut self, found: Found, change: Change<'a>) -> std::string::String {
         let name = self.session.new_scratch_name(self.guard.writer.xid());
         let (parent_inode, name_key) = (found.parent.inode, found.name_key());
         let scratch =
@@ -100,6 +94,7 @@ impl<'a> Planner<'_, '_, 'a> {
         let then = Some(Then { parent_inode, to: found.path.clone(), name_keys: keys.clone() });
         self.plan.step = Some(Step { then, ..Step::new(keys, scratch, Action::Change(change)) });
         self.plan.touched.push(found);
+        name
     }
 
     pub fn link(&mut self, existing: &Path, path: &Path) -> Result<(), Stop> {
@@ -128,7 +123,7 @@ impl<'a> Planner<'_, '_, 'a> {
 
     /// Takes a file, or the first name along its path that is missing, and changes nothing.
     pub fn lock(&mut self, path: &Path) -> Result<(), Stop> {
-        let mut found = match (self.resolve(path, true), path.parent()) {
+        let found = match (self.resolve(path, true), path.parent()) {
             (Err(Stop::Failed(error)), Some(parent))
                 if error.is(Errno::NOENT) && parent != Path::new("") =>
             {
@@ -143,6 +138,10 @@ impl<'a> Planner<'_, '_, 'a> {
         if found.is_directory() {
             return Err(Errno::ISDIR.into());
         }
+        self.take(found)
+    }
+
+    pub fn take(&mut self, mut found: Found) -> Result<(), Stop> {
         let file = found.stat.map(|_| self.claim(&mut found)).transpose()?;
         let key = file.map_or(found.name_key(), |(_, key)| key);
         if !self.guard.check(key)? {
@@ -154,7 +153,7 @@ impl<'a> Planner<'_, '_, 'a> {
     }
 
     /// Anyone may put a file into a sticky directory, but not everyone may take it out again.
-    fn check_sticky(&self, into: &Found, moved: &Stat) -> Result<(), Stop> {
+    pub fn check_sticky(&self, into: &Found, moved: &Stat) -> Result<(), Stop> {
         let (disk, user) = (&self.root.disk, self.root.disk.user());
         if moved.uid != user {
             let parent = disk.stat(into.parent.fd, b"")?;

@@ -27,6 +27,7 @@ pub enum Operation<'a> {
     Removexattr { path: &'a Path, name: &'a [u8] },
     Lock { path: &'a Path },
     Rmtree { path: &'a Path },
+    Publish { staged: &'a Path },
 }
 
 impl<'a> Operation<'a> {
@@ -48,6 +49,7 @@ impl<'a> Operation<'a> {
             | Self::Setxattr { path, .. }
             | Self::Removexattr { path, .. }
             | Self::Rmtree { path }
+            | Self::Publish { staged: path }
             | Self::Lock { path } => path,
         }
     }

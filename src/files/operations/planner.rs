@@ -54,11 +54,11 @@ pub(super) struct Plan<'r, 'a> {
     pub to_stage: Option<Found>,
 }
 
-pub(super) struct Planner<'p, 'r, 'a> {
+pub(crate) struct Planner<'p, 'r, 'a> {
     pub root: &'r Root,
-    pub guard: Guard<'p>,
+    pub(super) guard: Guard<'p>,
     pub session: &'p mut Session,
-    pub plan: &'p mut Plan<'r, 'a>,
+    pub(super) plan: &'p mut Plan<'r, 'a>,
 }
 
 /// Stops a plan that meets a key which it cannot have yet.
@@ -154,6 +154,9 @@ impl Planner<'_, '_, '_> {
         let stat = *found.stat.insert(root.lasting_stat(found.parent.fd, found.name(), stat)?);
         if keys::inode(root, &stat) != key {
             return Err(Stop::Round);
+        }
+        if stat.file_type != FileType::Directory && self.session.is_in_published_tree(found) {
+            self.session.hold.note_touched(root, stat.inode);
         }
         Ok((Identity::of(&*root.disk, found.parent.fd, found.name(), &stat), key))
     }

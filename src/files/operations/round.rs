@@ -16,7 +16,7 @@ use crate::files::hold;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::Found;
 use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
-use crate::files::records::payload::{self, HAS_BALLAST};
+use crate::files::records::payload::{self, HAS_BALLAST, IN_STAGED_TREE};
 use crate::files::undo::{restore, undoer};
 use crate::os::disk::{Change, Open};
 use crate::os::error::Result;
@@ -83,13 +83,29 @@ impl<'a> Round<'a> {
     }
 
     /// Shares the directories above the entries, and logs the step. False if its plan is out of date.
-    pub fn take(&mut self, work: &mut Work<'_>, entries: &[Found], step: Step<'a>) -> Result<bool> {
+    pub fn take(
+        &mut self,
+        work: &mut Work<'_>,
+        entries: &[Found],
+        mut step: Step<'a>,
+    ) -> Result<bool> {
+        work.writer.introduce(b"")?;
+        let is_staged = |found: &Found| {
+            let is_the_tree =
+                |stat| work.session.published.contains(&keys::inode(work.site.root, &stat));
+            work.session.is_in_published_tree(found) || step.stat.is_some_and(is_the_tree)
+        };
+        if !work.session.published.is_empty() && entries.iter().all(is_staged) {
+            step.flags = IN_STAGED_TREE;
+        }
+        let replaces_again = step.inverse()?.replaces_again();
         for found in entries {
             if !work.share_ancestors(found)? {
                 return Ok(false);
             }
             if !self.is_single {
-                memory::grow_map(&mut self.keys, found.ancestors.len())?;
+                memory::grow_map(&mut self.keys, found.ancestors.len() + 1)?;
+                self.keys.extend(replaces_again.then(|| (found.name_key(), true)));
                 for &(directory, _) in &found.ancestors {
                     self.keys.entry(directory).or_insert(false);
                 }
@@ -189,9 +205,9 @@ impl<'a> Round<'a> {
 fn ballast(step: &Step<'_>, inverse: &Inverse<'_>) -> (u32, u64) {
     match (step.action, inverse.contents()) {
         (Action::Truncate(_), Some(cut)) if !cut.bytes.is_empty() => {
-            (HAS_BALLAST, hold::space_for(cut.bytes.len()))
+            (step.flags | HAS_BALLAST, hold::space_for(cut.bytes.len()))
         }
-        _ => (0, 0),
+        _ => (step.flags, 0),
     }
 }
 
@@ -346,6 +362,6 @@ impl Work<'_> {
             Inverse::Move([from, to], identity),
             Action::Move,
         );
-        Ok(Some(Step { operation: step.operation, ..next }))
+        Ok(Some(Step { operation: step.operation, flags: step.flags, ..next }))
     }
 }

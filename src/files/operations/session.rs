@@ -1,22 +1,52 @@
 //! What a transaction keeps from one file operation to the next.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::vec::Vec;
+
 use crate::files::hold::{Held, Hold};
 use crate::files::paths::directories::Directories;
+use crate::files::paths::resolve::Found;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
 use crate::os::error::{DIRECTORY, Result};
+
+/// A directory or a file in the hold that another program is filling.
+pub(crate) struct Staging {
+    pub held: Held,
+    /// The path that it is to have, from the root.
+    pub target: Vec<u8>,
+    pub is_directory: bool,
+    /// The mode that lets it be filled, and the old one's, which it gets unless another is chosen.
+    pub modes: Option<(u32, u32)>,
+    /// A mode that can be set only after the move.
+    pub last_mode: Option<u32>,
+}
 
 #[derive(Default)]
 pub(crate) struct Session {
     pub directories: Directories,
     pub unsynced: Unsynced,
     pub hold: Hold,
+    /// By absolute path.
+    pub staged: BTreeMap<PathBuf, Staging>,
+    /// The keys of the staged trees that have been published.
+    pub published: BTreeSet<u64>,
     scratch_names: u64,
 }
 
 impl Session {
     pub fn new_held(&mut self, root: &Root, xid: u64) -> Result<Held> {
         self.hold.new_name(root, xid, &mut self.directories, &mut self.unsynced)
+    }
+
+    pub fn new_held_tree(&mut self, root: &Root, xid: u64) -> Result<Held> {
+        self.hold.skip_loose_names();
+        self.new_held(root, xid)
+    }
+
+    pub fn is_in_published_tree(&self, found: &Found) -> bool {
+        found.ancestors.iter().any(|(key, _)| self.published.contains(key))
     }
 
     pub fn new_scratch_name(&mut self, xid: u64) -> std::string::String {

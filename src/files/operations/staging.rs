@@ -7,19 +7,34 @@ use super::operation::Operation;
 use super::planner::{Attributes, Planner, Staged};
 use super::step::{Action, Keys, Step, move_error};
 use super::values::{CAPABILITIES, creation_mode};
-use crate::files::hold::Unlogged;
+use crate::files::hold::{Held, Unlogged};
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Found, Stop};
 use crate::files::records::inverse::{Identity, Inverse, Likeness};
+use crate::files::records::payload;
+use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Io, Open, Stat};
 use crate::os::error::Result;
 use crate::os::file::File;
+use crate::store::face::Family;
 
-const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+pub(super) const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+
+/// Makes a file in an entry's directory, so that it inherits that one's group and default ACL, and
+/// gives it a name in the hold.
+pub(super) fn make_in_hold(root: &Root, found: &Found, held: &Held, mode: u32) -> Io<File> {
+    let (disk, hold, name) = (&root.disk, held.directory.fd, held.name());
+    match File::open(disk, found.parent.fd, b"", Open::Unnamed(mode)) {
+        // An overlay before Linux 6.10 has no unnamed files.
+        Err(Errno::OPNOTSUPP) => File::open(disk, hold, name, Open::Create),
+        file => file
+            .and_then(|file| disk.change(hold, name, Change::LinkTo(file.fd, b"")).map(|()| file)),
+    }
+}
 
 impl<'r> Planner<'_, 'r, '_> {
     pub fn place_staged(&mut self, mut found: Found) -> Result<(), Stop> {
-        let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
+        let mut old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
         // The new file takes after the old one as the batch's earlier operations leave it.
         if old.is_some_and(|(_, key)| self.guard.round.touches(key)) {
             return Err(Stop::Round);
@@ -33,6 +48,11 @@ impl<'r> Planner<'_, 'r, '_> {
         let (places, mut keys): (_, Keys) =
             ([staged.file.held.place(), found.place()], smallvec![found.name_key(), staged.key]);
         keys.extend(old.map(|(_, key)| key));
+        if let Some((old, key)) = &mut old
+            && self.was_just_placed(&found, *key)?
+        {
+            (old.is_new, keys) = (true, smallvec![staged.key, keys::successor(*key)]);
+        }
         let inverse = old.zip(found.stat).map_or(
             Inverse::Move(places, staged.identity),
             |((old, _), stat)| {
@@ -49,6 +69,22 @@ impl<'r> Planner<'_, 'r, '_> {
         Ok(())
     }
 
+    /// Whether the transaction made this file, and has done nothing to it but give it this name.
+    fn was_just_placed(&self, found: &Found, key: u64) -> Result<bool> {
+        let (store, xid) = (&self.root.store, self.guard.writer.xid());
+        let is_own = |key| store.owner(key, Some(xid)).map(|owner| owner.is_some());
+        let [share, duty] = keys::stakes(key, xid);
+        if !is_own(key)? || is_own(share)? || is_own(duty)? {
+            return Ok(false);
+        }
+        let mut buffer = std::vec::Vec::new();
+        let newest = store.reader(xid).on_key(key, Family::Files, false, &mut buffer)?;
+        let Some(newest) = newest else { return Ok(false) };
+        let inverse = payload::decode(&newest)?;
+        let is_this = |placed: &Identity| found.stat.is_some_and(|stat| placed.may_be(&stat));
+        Ok(inverse.placed().is_some_and(is_this) && inverse.path() == found.path)
+    }
+
     /// The staged file, unless what it took after has changed. No key was held while it was built.
     fn take_staged(&mut self, found: &Found) -> Result<Option<Staged<'r>>, Stop> {
         let Some(staged) = &self.plan.staged else { return Ok(None) };
@@ -60,7 +96,7 @@ impl<'r> Planner<'_, 'r, '_> {
 
     /// New contents do not keep capabilities, as after any write. The ACL goes last, since it may
     /// take away the permission that setting the others needs.
-    fn attributes_to_keep(&self, found: &Found) -> Io<Attributes> {
+    pub(super) fn attributes_to_keep(&self, found: &Found) -> Io<Attributes> {
         let (disk, dir, name) = (&self.root.disk, found.parent.fd, found.name());
         let names = match found.stat.map(|_| disk.xattr(dir, name, None)) {
             None | Some(Err(Errno::OPNOTSUPP)) => return Ok(Attributes::new()),
@@ -80,8 +116,7 @@ impl<'r> Planner<'_, 'r, '_> {
         Ok(attributes)
     }
 
-    /// Builds the file that `Stop::Stage` asked for. It is made in its own directory, so that it
-    /// inherits that one's group and default ACL.
+    /// Builds the file that `Stop::Stage` asked for.
     pub fn stage(&mut self, operation: &Operation<'_>) -> Result<()> {
         let (Some(found), Operation::Create { data, .. } | Operation::Replace { data, .. }) =
             (self.plan.to_stage.take(), operation)
@@ -102,18 +137,7 @@ impl<'r> Planner<'_, 'r, '_> {
             attributes => attributes.map_err(move_error)?,
         };
         let build = || -> Io<(Identity, Stat)> {
-            let file = match File::open(
-                disk,
-                found.parent.fd,
-                b"",
-                Open::Unnamed(mode.map_or(0o666, |_| 0o600)),
-            ) {
-                // An overlay before Linux 6.10 has no unnamed files.
-                Err(Errno::OPNOTSUPP) => File::open(disk, hold, name, Open::Create)?,
-                file => file.and_then(|file| {
-                    disk.change(hold, name, Change::LinkTo(file.fd, b"")).map(|()| file)
-                })?,
-            };
+            let file = make_in_hold(root, &found, &file.held, mode.map_or(0o666, |_| 0o600))?;
             disk.write(file.fd, 0, data)?;
             let stat = disk.stat(file.fd, b"")?;
             found.stat.map_or(Ok(()), |old| self.take_after(&old, &attributes, &file, &stat))?;
@@ -136,7 +160,13 @@ impl<'r> Planner<'_, 'r, '_> {
     }
 
     /// Gives a new file the owner and attributes of the one that it replaces.
-    fn take_after(&self, old: &Stat, attributes: &Attributes, file: &File, new: &Stat) -> Io<()> {
+    pub(super) fn take_after(
+        &self,
+        old: &Stat,
+        attributes: &Attributes,
+        file: &File,
+        new: &Stat,
+    ) -> Io<()> {
         let change = |change| self.root.disk.change(file.fd, b"", change);
         if (old.uid, old.gid) != (new.uid, new.gid) {
             change(Change::Owner(old.uid, old.gid))?;

@@ -31,6 +31,8 @@ pub(super) struct Step<'a> {
     pub is_needed: bool,
     /// The space that its change frees, and its undo will need.
     pub freed_bytes: u64,
+    /// For the `offset` of its records.
+    pub flags: u32,
     /// Its operation's place in the batch.
     pub operation: usize,
 }
@@ -68,6 +70,7 @@ impl<'a> Step<'a> {
             then: None,
             is_needed: true,
             freed_bytes: 0,
+            flags: 0,
             operation: 0,
         }
     }

@@ -81,7 +81,6 @@ impl Aside {
     }
 
     /// Where the file was.
-    #[expect(dead_code)]
     pub fn path(&self) -> Io<Vec<u8>> {
         let mut path = std::vec![0; self.read::<Head>(HEAD_OFFSET)?.path_bytes.min(4096) as usize];
         self.0.read(HEAD_OFFSET + size_of::<Head>() as u64, &mut path).map(|_| path)

@@ -1,5 +1,6 @@
 //! Open directories, and a few kept for the next operation.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::vec::Vec;
 
@@ -50,12 +51,20 @@ impl Directory {
     }
 }
 
+/// A directory that undo has moved to the hold ahead of the records beneath it.
+pub(crate) struct Redirect {
+    pub was: Vec<u8>,
+    pub now: Vec<u8>,
+}
+
 /// A kept descriptor pins its inode number, so an equal number means the same directory.
 #[derive(Default)]
 pub(crate) struct Directories {
     root: Option<Arc<Directory>>,
     home: Option<Arc<Directory>>,
     kept: SmallVec<[Arc<Directory>; KEPT]>,
+    /// For the record in hand. The first that fits counts.
+    pub redirects: Vec<Redirect>,
 }
 
 impl Directories {
@@ -93,6 +102,7 @@ impl Directories {
     /// A place's directory and name. `STALE` if another directory now has that path.
     pub fn reach<'a>(&mut self, root: &Root, place: &Place<'a>) -> Io<(Arc<Directory>, &'a [u8])> {
         let (path, name) = place.split();
+        let path = &*self.redirected(path);
         let directory =
             self.find(path, place.parent_inode).map_or_else(|| self.walk(root, path), Ok)?;
         if directory.inode == place.parent_inode {
@@ -100,6 +110,14 @@ impl Directories {
         } else {
             Err(Errno::STALE)
         }
+    }
+
+    pub fn redirected<'p>(&self, path: &'p [u8]) -> Cow<'p, [u8]> {
+        let rewrite = |Redirect { was, now }: &Redirect| {
+            let rest = path.strip_prefix(&was[..])?;
+            matches!(rest, [] | [b'/', ..]).then(|| [now, rest].concat())
+        };
+        self.redirects.iter().find_map(rewrite).map_or(path.into(), Cow::Owned)
     }
 
     fn find(&mut self, path: &[u8], inode: u64) -> Option<Arc<Directory>> {

@@ -7,9 +7,11 @@ use smallvec::{SmallVec, smallvec};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zerocopy::IntoBytes;
 
+use crate::files::records::inverse::Inverse;
 use crate::files::records::paged::{Paged, Part};
 use crate::files::root::Root;
 use crate::os::disk::{FileType, Stat};
+use crate::undo::Record;
 
 /// Device numbers change between boots, so a key says only whether the device is the root's.
 pub(crate) fn inode(root: &Root, stat: &Stat) -> u64 {
@@ -36,6 +38,28 @@ pub(crate) fn any_share(directory: u64) -> u64 {
 /// Held by a transaction that must see the file's guard lifted.
 pub(crate) fn duty(file: u64, xid: u64) -> u64 {
     share(name(file, b"/guard"), xid)
+}
+
+/// Held by the record that replaces a file which the transaction itself had placed.
+pub(crate) fn successor(file: u64) -> u64 {
+    name(file, b"/successor")
+}
+
+/// The key of the file or directory that a record moved into place, if the transaction made it.
+pub(crate) fn of_new(record: &Record<'_>, inverse: &Inverse<'_>) -> Option<u64> {
+    let at = match inverse {
+        Inverse::Exchange(..) if inverse.replaces_again() => 0,
+        Inverse::Exchange(_, [placed, _], _) if placed.is_new => 1,
+        Inverse::Move(_, moved) if moved.is_new => record.keys().len().checked_sub(1)?,
+        _ => return None,
+    };
+    record.keys().get(at).copied()
+}
+
+/// The key that the record which replaced that file again would have.
+pub(crate) fn of_successor(record: &Record<'_>, inverse: &Inverse<'_>) -> Option<u64> {
+    inverse.placed().filter(|placed| !placed.is_directory)?;
+    of_new(record, inverse).map(successor)
 }
 
 pub(crate) fn size(file: u64) -> u64 {

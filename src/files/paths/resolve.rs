@@ -121,6 +121,17 @@ pub(crate) fn beneath_root<'p>(root: &Root, path: &'p [u8]) -> Result<&'p [u8], 
     Ok(if rest.is_empty() { b"." } else { &path[rest.as_ptr().addr() - path.as_ptr().addr()..] })
 }
 
+/// A path from the root, with no dots or spare slashes, for comparing with those in records.
+pub(crate) fn plain(root: &Root, given: &[u8]) -> Result<Vec<u8>, Error> {
+    check_text(given)?;
+    let names = beneath_root(root, given)?.split(|&byte| byte == b'/');
+    let names: Vec<&[u8]> = names.filter(|name| !matches!(*name, b"" | b".")).collect();
+    if names.contains(&&b".."[..]) {
+        return Err(outside("name the path as it was shown, with no \"..\"").in_file(given));
+    }
+    Ok(names.join(&b'/'))
+}
+
 /// With `follow`, a link at the end is followed too.
 pub(crate) fn resolve(
     root: &Root,

@@ -187,6 +187,17 @@ impl<'a> Inverse<'a> {
         self.places().first().filter(|place| place.is_in_hold())
     }
 
+    /// The file or tree that it moves in from the hold, if the transaction made that.
+    pub fn placed(&self) -> Option<&Identity> {
+        self.litter().and(self.identities().first()).filter(|placed| placed.is_new)
+    }
+
+    /// Whether it replaces a file that the transaction had just placed there. Such a record leaves
+    /// the name's key to the first of the run, and takes the old file's successor key in its stead.
+    pub fn replaces_again(&self) -> bool {
+        matches!(self, Self::Exchange(_, [_, displaced], _) if displaced.is_new)
+    }
+
     pub fn what(&self) -> &'static str {
         match self {
             Self::Share(_) => "share",

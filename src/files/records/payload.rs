@@ -21,8 +21,10 @@ const PAGED_SHARE: u16 = FIRST_FILE_KIND + 7;
 const PAGED_SIZE: u16 = FIRST_FILE_KIND + 8;
 const PAGED_IMAGE: u16 = FIRST_FILE_KIND + 9;
 
-/// The `offset` of a record whose contents were cut off, so that ballast took their space.
+/// In a record's `offset`: its contents were cut off, so that ballast took their space.
 pub(crate) const HAS_BALLAST: u32 = 1;
+/// In a record's `offset`: all that it changes lies in a tree that the transaction staged.
+pub(crate) const IN_STAGED_TREE: u32 = 2;
 
 const HAS_OWNER: u8 = 1;
 const HAS_XATTR: u8 = 2;
@@ -96,7 +98,9 @@ impl Encoder {
     }
 
     fn identity(&mut self, identity: &Identity) -> &mut Self {
-        let flags = u8::from(identity.is_directory) | u8::from(identity.is_new) << 1;
+        let flags = u8::from(identity.is_directory)
+            | u8::from(identity.is_new) << 1
+            | u8::from(identity.is_staged) << 2;
         self.put(identity.numbers()).put(flags)
     }
 
@@ -168,6 +172,7 @@ impl<'a> Decoder<'a> {
         let (mut identity, flags) =
             (Identity::default().with_numbers(self.take()?), self.take::<u8>()?);
         (identity.is_directory, identity.is_new) = (flags & 1 != 0, flags & 2 != 0);
+        identity.is_staged = flags & 4 != 0;
         Some(identity)
     }
 

@@ -12,13 +12,15 @@ pub(crate) struct Identity {
     pub is_directory: bool,
     /// The transaction made it.
     pub is_new: bool,
+    /// It is a tree that was staged, and has an inventory.
+    pub is_staged: bool,
 }
 
 impl Identity {
     pub fn of(disk: &dyn Disk, dir: Fd, name: &[u8], stat: &Stat) -> Self {
         let (generation, is_directory) =
             (disk.generation(dir, name), stat.file_type == FileType::Directory);
-        Self { inode: stat.inode, born: stat.born, generation, is_directory, is_new: false }
+        Self { inode: stat.inode, born: stat.born, generation, is_directory, ..Self::default() }
     }
 
     pub fn is(&self, other: &Self) -> bool {

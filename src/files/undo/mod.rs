@@ -1,6 +1,7 @@
 //! Taking file operations back.
 
 mod abandon;
+pub(crate) mod detours;
 pub(crate) mod pages;
 pub(crate) mod restore;
 pub(crate) mod settle;

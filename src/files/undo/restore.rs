@@ -5,8 +5,11 @@
 //! run twice, or after a change that never happened.
 
 use std::os::unix::ffi::OsStrExt;
+use std::vec::Vec;
 
 use crate::ErrorKind;
+use crate::files::inventory::UNDONE;
+use crate::files::kept::{Keeper, to_path};
 use crate::files::paths::directories::{Directories, Directory};
 use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
 use crate::files::root::Root;
@@ -19,6 +22,9 @@ use crate::os::file::File;
 struct Entry<'a> {
     parent: std::sync::Arc<Directory>,
     name: &'a [u8],
+    /// As the record has it.
+    path: &'a [u8],
+    is_held: bool,
     stat: Option<Stat>,
 }
 
@@ -30,10 +36,11 @@ impl<'a> Entry<'a> {
             }
             errno => failed(errno),
         })?;
-        match root.disk.stat(parent.fd, name) {
-            Err(Errno::NOENT) => Ok(Self { parent, name, stat: None }),
-            stat => Ok(Self { stat: Some(stat.map_err(failed)?), parent, name }),
-        }
+        let stat = match root.disk.stat(parent.fd, name) {
+            Err(Errno::NOENT) => None,
+            stat => Some(stat.map_err(failed)?),
+        };
+        Ok(Self { parent, name, path: place.path, is_held: place.is_in_hold(), stat })
     }
 
     fn holds(&self, root: &Root, identity: &Identity) -> bool {
@@ -48,7 +55,18 @@ impl<'a> Entry<'a> {
 
     /// The same, if the entry is in the hold.
     fn lost_original(&self) -> Option<Error> {
-        self.parent.is_own().then(|| missing(&self.parent.path_of(self.name)))
+        self.is_held.then(|| missing(self.path))
+    }
+
+    /// Up to so many of the names in a directory, each after a slash.
+    fn contents(&self, root: &Root, most: usize) -> Vec<Vec<u8>> {
+        let mut names = Vec::new();
+        // One that cannot be listed is found out when it is removed.
+        let _ = root.disk.list(self.parent.fd, self.name, &mut |name| {
+            names.push([b"/", name].concat());
+            names.len() < most
+        });
+        names
     }
 
     fn change(&self, root: &Root, change: Change<'_>) -> Io<()> {
@@ -86,10 +104,20 @@ pub(crate) fn restore(
     }
     let mut entries = smallvec::SmallVec::<[Entry<'_>; 2]>::new();
     for place in inverse.places() {
-        if place.is_in_hold() && matches!(directories.reach(root, place), Err(Errno::NOENT)) {
+        if place.is_in_hold()
+            && matches!(directories.reach(root, place), Err(Errno::NOENT | Errno::STALE))
+        {
             return check_never_made(root, directories, inverse);
         }
         entries.push(Entry::at(root, directories, place)?);
+    }
+    let is_staged = inverse.placed().is_some_and(|placed| placed.is_staged);
+    if let (true, [_, tree @ Entry { stat: Some(stat), .. }]) = (is_staged, &*entries)
+        && stat.mode & 0o200 == 0
+        && tree.holds(root, &inverse.identities()[0])
+    {
+        // Moving a directory needs the right to write to it.
+        let _ = tree.change(root, Change::Mode(stat.mode | 0o200));
     }
     match (inverse, &*entries) {
         (Inverse::Value(value), [entry]) => {
@@ -114,7 +142,70 @@ pub(crate) fn restore(
         }
         _ => {}
     }
+    if let (true, [held, _]) = (is_staged, &*entries) {
+        let undone = [held.name, UNDONE].concat();
+        match root.disk.change(held.parent.fd, &undone, Change::MoveFrom(held.parent.fd, held.name))
+        {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(errno) => return Err(failed(errno)),
+        }
+    }
     entries.iter().try_for_each(|entry| unsynced.add_directory(root, &entry.parent))
+}
+
+/// The file at a place, if it can be reached.
+pub(super) fn file_at(
+    root: &Root,
+    directories: &mut Directories,
+    place: &Place<'_>,
+) -> Option<(Stat, Identity)> {
+    let Entry { parent, name, stat, .. } = Entry::at(root, directories, place).ok()?;
+    stat.map(|stat| (stat, Identity::of(&*root.disk, parent.fd, name, &stat)))
+}
+
+/// Another program's work that an inverse could succeed without.
+pub(super) struct Obstacle<'a> {
+    entry: Entry<'a>,
+    /// The directory is the transaction's own, and only what it holds is not.
+    is_within: bool,
+}
+
+impl<'a> Obstacle<'a> {
+    pub fn of(root: &Root, directories: &mut Directories, inverse: &Inverse<'a>) -> Option<Self> {
+        let mut entries =
+            inverse.places().iter().map(|place| Entry::at(root, directories, place).ok());
+        let (first, second) = (entries.next()??, entries.next().flatten());
+        let is_full = |entry: &Entry<'_>| !entry.contents(root, 1).is_empty();
+        let (entry, is_within) = match (inverse, second) {
+            (Inverse::Scratch(_), _) if is_full(&first) => (first, true),
+            (Inverse::Move(_, moved), Some(to)) => match to.holds(root, moved) {
+                _ if first.holds(root, moved) => return None,
+                true if moved.is_new && !moved.is_staged && is_full(&to) => (to, true),
+                true => (first, false),
+                false if first.is_held || moved.is_new => (to, false),
+                false => return None,
+            },
+            (Inverse::Exchange(_, [placed, displaced], _), Some(second))
+                if first.is_held && first.holds(root, displaced) && !second.holds(root, placed) =>
+            {
+                (second, false)
+            }
+            _ => return None,
+        };
+        (entry.stat.is_some() && !entry.is_held).then_some(Self { entry, is_within })
+    }
+
+    pub fn set_aside(
+        &self,
+        root: &Root,
+        keeper: &mut Keeper<'_>,
+        unsynced: &mut Unsynced,
+    ) -> Result<()> {
+        let Entry { parent, name, path, .. } = &self.entry;
+        let items = if self.is_within { self.entry.contents(root, usize::MAX) } else { Vec::new() };
+        let items = if items.is_empty() { std::vec![Vec::new()] } else { items };
+        unsynced.add_directory(root, &*keeper.keep((parent.fd, name), path, &items)?)
+    }
 }
 
 /// A power cut may keep a transaction's first records and lose its hold. It had moved nothing yet.
@@ -150,19 +241,22 @@ fn move_back(
     if !to.holds(root, identity) {
         return Err(to.lost_original().unwrap_or_else(|| to.disturbed()));
     }
-    if identity.is_new && identity.is_directory {
-        let mut has_entries = false;
-        // One that cannot be listed is found out when it is removed.
-        let _ = root
-            .disk
-            .list(to.parent.fd, to.name, &mut |_| std::mem::replace(&mut has_entries, true));
-        if has_entries {
-            return Err(foreign("the new directory holds files that are not the transaction's"));
+    if identity.is_new && identity.is_directory && !identity.is_staged {
+        const NAMED: usize = 3;
+        let theirs = to.contents(root, NAMED + 1);
+        let named = theirs.iter().take(NAMED).map(|name| to_path(&[to.path, name].concat()));
+        let named: Vec<_> = named.map(|path| std::format!("{path:?}")).collect();
+        if !named.is_empty() {
+            let more = if theirs.len() > NAMED { " and more" } else { "" };
+            let cause = "the new directory holds files that are not the transaction's";
+            let cause = std::format!("{cause}: {}{more}", named.join(", "));
+            return Err(Error::new(ErrorKind::Unrestored, cause));
         }
     }
     from.change(root, Change::MoveFrom(to.parent.fd, to.name)).map_err(|errno| match errno {
-        Errno::EXIST => foreign("another program has made a file under the old name")
-            .in_file(from.parent.path_of(from.name)),
+        Errno::EXIST => {
+            foreign("another program has made a file under the old name").in_file(from.path)
+        }
         errno => failed(errno),
     })
 }

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::vec::Vec;
 
 use super::abandon::Abandoning;
-use super::undoer;
+use super::undoer::{self, Policy};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
-use crate::files::paths::resolve::{Found, Stop, beneath_root, check_text, outside, resolve};
+use crate::files::paths::resolve::{Found, Stop, plain, resolve};
 use crate::os::disk::{Errno, FileType};
-use crate::os::error::{Error, Result, own_path};
+use crate::os::error::{Error, Result};
 
 /// Settles the names and the file along a path, and gives what it leads to.
 pub(crate) fn settle_entry(site: Site<'_>, path: &[u8]) -> Result<Option<Found>> {
@@ -56,31 +56,21 @@ pub(crate) fn settle_beneath(site: Site<'_>, found: &Found) -> Result<()> {
 
 /// Returns the paths, from the root, of what it kept.
 pub(crate) fn abandon(site: Site<'_>, given: &[u8]) -> Result<Vec<PathBuf>> {
-    check_text(given)?;
-    let names = beneath_root(site.root, given)?.split(|&byte| byte == b'/');
-    let names: Vec<&[u8]> = names.filter(|name| !matches!(*name, b"" | b".")).collect();
-    if names.contains(&&b".."[..]) {
-        return Err(outside("name the path as the error did, with no \"..\"").in_file(given));
-    }
-    let top = names.join(&b'/');
-    let mut abandoning = Abandoning::beneath(&top);
+    let (top, mut records, mut kept) = (plain(site.root, given)?, 0, Vec::new());
     for xid in site.root.store.aborted()? {
+        let mut abandoning = Abandoning::beneath(site.root, xid, &top);
         // First without giving up, since space may come back only at the end of a pass.
-        for gives_up in [false, true] {
-            match undoer::whole_pass(site, xid, 1, gives_up.then_some(&mut abandoning)) {
+        for mut policy in [Policy::Report, Policy::Abandon(&mut abandoning)] {
+            match undoer::whole_pass(site, xid, 1, &mut policy) {
                 Err(error) if error.kind() != ErrorKind::Unrestored => return Err(error),
                 _ => {}
             }
         }
+        records += abandoning.records;
+        kept.extend(abandoning.keeper.noted);
     }
-    if abandoning.records == 0 {
+    if records == 0 {
         return Err(Error::new(ErrorKind::NotFound, "no undo is failing there").in_file(given));
     }
-    let mut seen = std::collections::BTreeSet::new();
-    Ok(abandoning
-        .kept
-        .iter()
-        .filter(|&name| seen.insert(name))
-        .map(|name| own_path(name).into())
-        .collect())
+    Ok(kept)
 }

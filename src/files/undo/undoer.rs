@@ -3,7 +3,8 @@
 //! 2. Inverses go in rounds, as operations do: one that moves a name or changes a directory is
 //!    synced and marked before another that shares a key or a directory with it begins.
 //! 3. A failed inverse stays pending, and so does every older record that it depends on.
-//! 4. Space comes back with each round, and an inverse that finds none is tried again after that.
+//! 4. A detour is the one exception to the first rule: see `detours`.
+//! 5. Space comes back with each round, and an inverse that finds none is tried again after that.
 
 use std::collections::HashMap;
 use std::vec::Vec;
@@ -11,16 +12,19 @@ use std::vec::Vec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::abandon::Abandoning;
+use super::detours::Detours;
 use super::pages::PageUndo;
-use super::restore;
+use super::restore::{self, Obstacle};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
 use crate::files::hold;
+use crate::files::kept::to_path;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
-use crate::files::records::inverse::{Inverse, Place};
+use crate::files::records::inverse::{Identity, Inverse, Place};
 use crate::files::records::paged::{Paged, Part};
-use crate::files::records::payload::{self, HAS_BALLAST};
+use crate::files::records::payload::{self, HAS_BALLAST, IN_STAGED_TREE};
+use crate::files::stuck::{self, Remedy, Stuck};
 use crate::files::unsynced::{BULK, Unsynced};
 use crate::os::disk::{Change, Errno};
 use crate::os::error::{Error, Result};
@@ -31,23 +35,36 @@ use crate::undo::Record;
 /// How far settling one record may reach through others' keys before the chain is unwound instead.
 const MOST_DEPTH: u32 = 8;
 
-pub(crate) fn undo(site: Site<'_>, xid: u64, lowest: u64) -> Result<()> {
-    whole_pass(site, xid, lowest.max(1), None)
+/// Up to this many records, unwinding a chain is as quick as a detour.
+const FEW_RECORDS: usize = 16;
+/// An error names this many stuck paths beside its own.
+const MOST_NAMED: usize = 8;
+
+/// What a pass does about an inverse that another program has got in the way of. In a staged tree
+/// it always clears the way, and failing that gives up, so that the old tree comes back.
+pub(crate) enum Policy<'p, 'a> {
+    Report,
+    SetAside,
+    Abandon(&'p mut Abandoning<'a>),
 }
 
-/// Undoes a chain down to `lowest`. With `abandoning`, gives up on the inverses that fail there.
-pub(super) fn whole_pass(
+pub(crate) fn undo(site: Site<'_>, xid: u64, lowest: u64) -> Result<()> {
+    whole_pass(site, xid, lowest.max(1), &mut Policy::Report)
+}
+
+/// Undoes a chain down to `lowest`.
+pub(crate) fn whole_pass(
     site: Site<'_>,
     xid: u64,
     lowest: u64,
-    mut abandoning: Option<&mut Abandoning<'_>>,
+    policy: &mut Policy<'_, '_>,
 ) -> Result<()> {
     loop {
         let Some(mut undoer) = Undoer::wait(site, xid, Need::Drain)? else { return Ok(()) };
         let (records, head) = (undoer.lease.records(), undoer.lease.head());
-        let has_given_way =
-            undoer.unwind(head, lowest, usize::MAX, abandoning.as_deref_mut())? >= lowest;
-        undoer.lease.leave_off(0, undoer.failures != 0);
+        let has_given_way = undoer.unwind(head, lowest, usize::MAX, policy)? >= lowest;
+        undoer.lease.leave_off(0, !undoer.stuck.is_empty());
+        undoer.note_stuck(has_given_way);
         let may_have_space = undoer.lacks_space && undoer.lease.records() < records;
         let outcome = undoer.outcome();
         undoer.finish();
@@ -70,8 +87,9 @@ pub(crate) fn step(site: Site<'_>, xid: u64, budget_records: usize) -> Result<Pr
         if undoer.forgot_failures { resume } else { head },
         1,
         budget_records,
-        None,
+        &mut Policy::Report,
     )?;
+    undoer.note_stuck(undoer.forgot_failures);
     let head = undoer.lease.head();
     undoer.lease.leave_off(if next == head { 0 } else { next }, next == 0 && head != 0);
     undoer.finish();
@@ -113,6 +131,7 @@ pub(crate) fn settle_with(
             undoer.unwind_afresh(1).and_then(|()| undoer.unwind_afresh(position))?;
         }
         if undoer.newest(key)? >= position {
+            undoer.note_stuck(true);
             return undoer
                 .outcome()
                 .and(Err(Error::damaged("a pending record is not in its chain", "log")));
@@ -147,8 +166,22 @@ struct Undoer<'u> {
     /// An earlier step of this pass met failures, so any directory may be needed.
     forgot_failures: bool,
     failure: Option<Error>,
-    failures: u64,
+    stuck: Vec<Stuck>,
+    /// Loaded with the first record.
+    detours: Option<Detours>,
+    /// Gives up on records in staged trees, and keeps what is set aside.
+    keeping: Abandoning<'u>,
+    /// A staged tree has been taken back since the last mark.
+    has_tree: bool,
     lacks_space: bool,
+}
+
+/// Whether a shortcut succeeded. The long way is still open, unless a sync has failed.
+fn unless_fatal(result: Result<()>) -> Result<bool> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::OutcomeUnknown => Err(error),
+        result => Ok(result.is_ok()),
+    }
 }
 
 fn is_lack_of_space(error: &Error) -> bool {
@@ -194,6 +227,7 @@ impl<'u> Undoer<'u> {
         Self {
             site,
             reader: site.root.store.reader(lease.xid()),
+            keeping: Abandoning::beneath(site.root, lease.xid(), b""),
             lease,
             need,
             directories: Directories::default(),
@@ -206,7 +240,9 @@ impl<'u> Undoer<'u> {
             needed: HashMap::new(),
             forgot_failures: false,
             failure: None,
-            failures: 0,
+            stuck: Vec::new(),
+            detours: None,
+            has_tree: false,
             lacks_space: false,
         }
     }
@@ -214,29 +250,51 @@ impl<'u> Undoer<'u> {
     /// Gives up the lease, and removes the hold if that was the last record.
     fn finish(self) {
         let (root, xid, is_finished) = (self.site.root, self.lease.xid(), self.lease.is_finished());
+        let need = self.need;
         drop(self);
-        if is_finished {
-            hold::remove(root, xid, false);
+        match need {
+            _ if !is_finished => {}
+            Need::Key => hold::remove_quickly(root, xid),
+            Need::Drain => hold::remove(root, xid, false),
+        }
+    }
+
+    /// Tells other processes of the failures, as well as it can. With `adds`, earlier ones stand.
+    fn note_stuck(&mut self, adds: bool) {
+        let (root, xid) = (self.site.root, self.lease.xid());
+        // A key that is asked for again and again would make the list grow.
+        let is_known = self.need == Need::Key && stuck::exists(root, xid);
+        if self.lease.is_aborted() && !self.lease.is_finished() && !is_known {
+            let _ = stuck::write(root, xid, &self.stuck, adds);
         }
     }
 
     fn unwind_afresh(&mut self, lowest: u64) -> Result<()> {
         self.mark()?;
-        (self.failure, self.failures, self.lacks_space) = (None, 0, false);
+        (self.failure, self.stuck, self.lacks_space) = (None, Vec::new(), false);
         self.needed.clear();
-        self.unwind(self.lease.head(), lowest, usize::MAX, None).map(drop)
+        self.unwind(self.lease.head(), lowest, usize::MAX, &mut Policy::Report).map(drop)
     }
 
     fn outcome(&mut self) -> Result<()> {
         let Some(failure) = self.failure.take() else { return Ok(()) };
-        Err(match self.failures - 1 {
+        let mut error = match self.stuck.len() - 1 {
             0 => failure
                 .recast(ErrorKind::Unrestored, "a change could not be undone, and stays pending"),
             more => failure.recast(
                 ErrorKind::Unrestored,
                 format_args!("this change and {more} more could not be undone, and stay pending"),
             ),
-        })
+        };
+        for Stuck { path, cause, .. } in self.stuck.iter().skip(1).take(MOST_NAMED) {
+            error = error.followed_by(format_args!("{path:?}: {cause}"));
+        }
+        if self.stuck.iter().any(|stuck| stuck.remedy == Remedy::SetAside) {
+            error = error.followed_by(
+                "set_aside, or `rescind recover --set-aside`, keeps what is in the way and finishes the undo",
+            );
+        }
+        Err(error)
     }
 
     fn newest(&self, key: u64) -> Result<u64> {
@@ -249,7 +307,7 @@ impl<'u> Undoer<'u> {
         mut position: u64,
         lowest: u64,
         mut budget_records: usize,
-        mut abandoning: Option<&mut Abandoning<'_>>,
+        policy: &mut Policy<'_, '_>,
     ) -> Result<u64> {
         let mut bytes = Vec::new();
         while position >= lowest && budget_records > 0 {
@@ -274,20 +332,19 @@ impl<'u> Undoer<'u> {
             let may_run = is_newest
                 && (at_head
                     || !(directories_named(&inverse).any(is_needed)
-                        || self.waits_on_its_file(&record, &inverse)?));
+                        || self.waits_on_its_file(&record, &inverse)?
+                        || self.successor(&record, &inverse)? != 0));
             self.unsynced.in_bulk = self.round_records >= BULK;
             if !is_pending && at_head {
                 self.lease.lower_head(record.previous());
-            } else if is_pending
-                && !(may_run && self.undo_one(&record, &inverse, abandoning.as_deref_mut())?)
-            {
+            } else if is_pending && !(may_run && self.undo_one(&record, &inverse, Some(policy))?) {
                 let directories = || directories_above(&inverse).chain(directories_named(&inverse));
                 memory::grow_map(&mut self.needed, directories().count())?;
                 self.needed.extend(directories().map(|directory| (directory, ())));
             }
             (position, budget_records) = (record.previous(), budget_records - 1);
             // A pass that has met a failure would meet it again each time that it came back.
-            if self.need == Need::Drain && self.failures == 0 && self.lease.is_wanted() {
+            if self.need == Need::Drain && self.stuck.is_empty() && self.lease.is_wanted() {
                 break;
             }
         }
@@ -326,33 +383,160 @@ impl<'u> Undoer<'u> {
             return Ok(false);
         }
         for &key in record.keys() {
-            // What the transaction did beneath a directory is found only along the chain.
-            if inverse.is_about_directory() && self.newest(keys::share(key, self.lease.xid()))? != 0
-            {
-                return Ok(false);
-            }
             while let Some(newer) = Some(self.newest(key)?).filter(|&newest| newest > position) {
                 if !self.undo_alone(newer, depth + 1)? {
                     return Ok(false);
                 }
             }
         }
-        self.undo_one(&record, &inverse, None)
+        // What the transaction did beneath a directory is found only along the chain.
+        let (mut has_work_beneath, new) = (false, keys::of_new(&record, &inverse));
+        let goes_to_hold = inverse.places().iter().any(Place::is_in_hold);
+        for &key in record.keys().iter().filter(|_| inverse.is_about_directory()) {
+            // None of that is newer than the directory's move to the hold.
+            has_work_beneath |= (!goes_to_hold || Some(key) == new)
+                && self.newest(keys::share(key, self.lease.xid()))? != 0;
+        }
+        if has_work_beneath {
+            return Ok(depth == 0
+                && new.is_some()
+                && self.undo_with_all_beneath(&record, &inverse)?);
+        }
+        Ok(self.pass_successors(&record, &inverse, depth)?
+            && self.undo_one(&record, &inverse, None)?)
     }
 
-    /// Applies one inverse, and says whether it succeeded.
+    fn detours(&mut self) -> Result<&Detours> {
+        let (root, lease) = (self.site.root, &self.lease);
+        let detours = match self.detours.take() {
+            None if lease.is_aborted() => Detours::load(root, lease.xid(), lease.head())?,
+            loaded => loaded.unwrap_or_default(),
+        };
+        Ok(self.detours.insert(detours))
+    }
+
+    fn may_detour(&mut self) -> Result<bool> {
+        let is_long = self.lease.records() > self.lease.most_records().min(FEW_RECORDS) as u64;
+        Ok(self.lease.is_aborted() && is_long && !self.detours()?.is_full())
+    }
+
+    /// The inverse as it applies here and now, in a copy of the root or after detours.
+    fn locate<'r>(&mut self, position: u64, inverse: &Inverse<'r>) -> Result<Result<Inverse<'r>>> {
+        let (detours, mut inverse) = (self.detours()?, *inverse);
+        let last = detours
+            .last_replacement(position)
+            .map(|numbers| inverse.identities()[0].with_numbers(numbers));
+        self.directories.redirects = detours.redirects(position);
+        let translated =
+            self.site.translation(position).map_or(Ok(()), |here| here.apply(&mut inverse));
+        // A copy that was taken after the detour has translated that file already.
+        let place = inverse.places().last().copied();
+        let there = last
+            .zip(place)
+            .and_then(|(_, place)| restore::file_at(self.site.root, &mut self.directories, &place));
+        if let Some((last, _)) = last.zip(there).filter(|(last, (_, there))| last.is(there)) {
+            inverse.parts_mut().1[0] = last;
+        }
+        Ok(translated.map(|()| inverse))
+    }
+
+    /// Takes a new directory back whole, by a detour. False if that cannot be done.
+    fn undo_with_all_beneath(
+        &mut self,
+        record: &Record<'_>,
+        inverse: &Inverse<'_>,
+    ) -> Result<bool> {
+        let (root, xid, position) = (self.site.root, self.lease.xid(), record.position());
+        let Ok(here) = self.locate(position, inverse)? else { return Ok(false) };
+        let (&[_, place], Some(made)) = (here.places(), here.identities().first()) else {
+            return Ok(false);
+        };
+        let there = restore::file_at(root, &mut self.directories, &place);
+        if !(self.may_detour()? && there.is_some_and(|(_, there)| there.is(made))) {
+            return Ok(false);
+        }
+        self.mark()?;
+        let detours = self.detours.take().unwrap_or_default();
+        let taken = match made.is_staged {
+            true => detours.add(root, xid, position, *made),
+            false => detours.take_made(root, (xid, position), &mut self.directories, &place),
+        };
+        let is_undone = unless_fatal(taken)? && self.undo_one(record, inverse, None)?;
+        self.detours = None;
+        self.mark().map(|()| is_undone)
+    }
+
+    /// The position of the pending record that replaced this one's file again, or 0.
+    fn successor(&self, record: &Record<'_>, inverse: &Inverse<'_>) -> Result<u64> {
+        let newest = keys::of_successor(record, inverse).map_or(Ok(0), |key| self.newest(key))?;
+        Ok(if newest > record.position() { newest } else { 0 })
+    }
+
+    /// Undoes the replacements that came after a record's own, or voids them by a detour. False if
+    /// neither can be done.
+    fn pass_successors(
+        &mut self,
+        record: &Record<'_>,
+        inverse: &Inverse<'_>,
+        depth: u32,
+    ) -> Result<bool> {
+        let (root, xid, position) = (self.site.root, self.lease.xid(), record.position());
+        while let next @ 1.. = self.successor(record, inverse)? {
+            if self.detours()?.last_replacement(position).is_some() {
+                break;
+            }
+            // The file that is there now leads straight to the end of the run.
+            let here = self.locate(position, inverse)?.ok().filter(|_| !inverse.replaces_again());
+            let there = here
+                .and_then(|here| restore::file_at(root, &mut self.directories, &here.places()[1]));
+            let owner = there
+                .map_or(Ok(None), |(stat, _)| self.site.owner(keys::inode(root, &stat), None))?;
+            let last = owner
+                .filter(|(owner, _)| owner.xid == xid)
+                .map_or(Ok(0), |(_, key)| self.newest(key))?;
+            if let (true, Some((_, there))) = (last > next, there)
+                && self.may_detour()?
+                && self.ends_run(last, inverse, &there)?
+            {
+                self.mark()?;
+                let added = self.detours.take().unwrap_or_default().add(root, xid, position, there);
+                return unless_fatal(added);
+            }
+            if !self.undo_alone(last.max(next), depth + 1)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether the record at a position put this very file in the place of a run's earlier one.
+    fn ends_run(&mut self, position: u64, first: &Inverse<'_>, there: &Identity) -> Result<bool> {
+        let mut bytes = Vec::new();
+        let last = payload::decode(&self.reader.read(position, &mut bytes)?)?;
+        let place_of = |inverse: &Inverse<'_>| {
+            inverse.places().get(1).map(|place| (place.parent_inode, place.path.to_vec()))
+        };
+        Ok(last.replaces_again()
+            && place_of(&last) == place_of(first)
+            && self.locate(position, &last)?.is_ok_and(|last| last.identities()[0].is(there)))
+    }
+
+    /// Applies one inverse, and says whether it succeeded. It has a policy only in its turn, when
+    /// a failure cannot be for want of another record.
     fn undo_one(
         &mut self,
         record: &Record<'_>,
         inverse: &Inverse<'_>,
-        abandoning: Option<&mut Abandoning<'_>>,
+        policy: Option<&mut Policy<'_, '_>>,
     ) -> Result<bool> {
         patience::working(1);
-        let needs_order = inverse.needs_order();
+        let is_void = self.detours()?.voids(record.position(), inverse);
+        let needs_order = inverse.needs_order() && !is_void;
         let file_key =
             if let Inverse::Paged(paged) = inverse { Some(paged.file_key) } else { None };
         let own = (record.keys().iter().copied().chain(file_key))
             .chain(directories_named(inverse))
+            .chain(keys::of_successor(record, inverse))
             .map(|key| (key, needs_order));
         let touched: smallvec::SmallVec<[(u64, bool); 8]> =
             own.chain(directories_above(inverse).map(|key| (key, false))).collect();
@@ -363,32 +547,21 @@ impl<'u> Undoer<'u> {
         {
             self.mark()?;
         }
-        let (root, mut inverse) = (self.site.root, *inverse);
-        let translated = self
-            .site
-            .translation(record.position())
-            .map_or(Ok(()), |here| here.apply(&mut inverse));
-        match translated.map_or_else(|error| Ok(Err(error)), |()| self.restore(record, &inverse))? {
-            Ok(()) => self
-                .litter
-                .extend(inverse.litter().map(|place| (place.parent_inode, place.path.to_vec()))),
+        let here = if is_void { Ok(*inverse) } else { self.locate(record.position(), inverse)? };
+        let restored = match &here {
+            Ok(_) if is_void => Ok(()),
+            Ok(here) => self.restore(record, here)?,
+            Err(error) => Err(error.clone()),
+        };
+        let inverse = here.unwrap_or(*inverse);
+        match restored {
+            Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => return Err(error),
-            Err(error) => match abandoning.filter(|abandoning| abandoning.covers(&inverse)) {
-                Some(abandoning) => abandoning.give_up(
-                    root,
-                    &mut self.directories,
-                    &mut self.unsynced,
-                    record,
-                    &inverse,
-                )?,
-                None => {
-                    self.lacks_space |= is_lack_of_space(&error);
-                    self.failure.get_or_insert(error.in_file(inverse.path()));
-                    self.failures += 1;
-                    return Ok(false);
-                }
-            },
+            Err(error) if self.overcome(record, &inverse, error.clone(), policy)? => {}
+            Err(_) => return Ok(false),
         }
+        self.has_tree |= inverse.placed().is_some_and(|placed| placed.is_staged);
+        self.litter.extend(inverse.litter().map(|place| (place.parent_inode, place.path.to_vec())));
         self.round.extend(touched);
         self.round_records += 1;
         self.unmarked.extend(record.keys().iter().copied().zip(record.links().iter().copied()));
@@ -396,10 +569,66 @@ impl<'u> Undoer<'u> {
         Ok(true)
     }
 
+    /// Does what the policy allows about a failed inverse, and says whether its record is now settled.
+    fn overcome(
+        &mut self,
+        record: &Record<'_>,
+        inverse: &Inverse<'_>,
+        mut error: Error,
+        policy: Option<&mut Policy<'_, '_>>,
+    ) -> Result<bool> {
+        let Some(policy) = policy else { return Ok(false) };
+        let root = self.site.root;
+        let is_in_staged = self.lease.is_aborted() && record.offset() & IN_STAGED_TREE != 0;
+        let clears = matches!(policy, Policy::SetAside)
+            || is_in_staged
+            || inverse.placed().is_some_and(|placed| placed.is_staged);
+        let mut obstacle = Obstacle::of(root, &mut self.directories, inverse);
+        // Another program may be making the file again as fast as it is moved.
+        for _ in 0..if clears { 4 } else { 0 } {
+            let Some(found) = obstacle.take() else { break };
+            let cleared = found.set_aside(root, &mut self.keeping.keeper, &mut self.unsynced);
+            error = match cleared
+                .map_or_else(|error| Ok(Err(error)), |()| self.restore(record, inverse))?
+            {
+                Ok(()) => return Ok(true),
+                Err(error) if error.kind() == ErrorKind::OutcomeUnknown => return Err(error),
+                Err(error) => error,
+            };
+            obstacle = Obstacle::of(root, &mut self.directories, inverse)
+                .filter(|_| error.errno().is_none());
+        }
+        let remedy = match (obstacle, error.errno()) {
+            (Some(_), _) => Remedy::SetAside,
+            (None, Some(_)) => Remedy::Retry,
+            (None, None) => Remedy::Abandon,
+        };
+        let abandoning = match policy {
+            Policy::Abandon(abandoning) if abandoning.covers(inverse) => Some(&mut **abandoning),
+            _ => None,
+        };
+        let (directories, unsynced) = (&mut self.directories, &mut self.unsynced);
+        if let Some(abandoning) = abandoning {
+            return abandoning.give_up(root, directories, unsynced, record, inverse).map(|()| true);
+        } else if is_in_staged && remedy == Remedy::Abandon {
+            return self
+                .keeping
+                .give_up(root, directories, unsynced, record, inverse)
+                .map(|()| true);
+        }
+        let error = error.in_file(inverse.path());
+        let path = error.path().map_or_else(|| to_path(inverse.path()), Into::into);
+        memory::grow(&mut self.stuck, 1)?;
+        self.stuck.push(Stuck { xid: record.xid(), path, cause: error.cause(), remedy });
+        self.lacks_space |= is_lack_of_space(&error);
+        self.failure.get_or_insert(error);
+        Ok(false)
+    }
+
     /// The inner result is the inverse's own, after all the space that could be found for it.
     fn restore(&mut self, record: &Record<'_>, inverse: &Inverse<'_>) -> Result<Result<()>> {
         let (root, xid) = (self.site.root, self.lease.xid());
-        if let (HAS_BALLAST, Some(contents)) = (record.offset(), inverse.contents()) {
+        if let (HAS_BALLAST, Some(contents)) = (record.offset() & HAS_BALLAST, inverse.contents()) {
             hold::drop_ballast(root, xid, hold::space_for(contents.bytes.len()));
         }
         let attempt =
@@ -415,6 +644,9 @@ impl<'u> Undoer<'u> {
         }
         if restored.as_ref().is_err_and(is_lack_of_space) {
             hold::drop_ballast(root, xid, u64::MAX);
+            if self.detours()?.is_empty() {
+                hold::sift(root, xid);
+            }
             restored = attempt(self);
         }
         Ok(restored)
@@ -430,6 +662,9 @@ impl<'u> Undoer<'u> {
             let reached = self.directories.reach(root, &Place { parent_inode, path: &path });
             let _ =
                 reached.and_then(|(hold, name)| root.disk.change(hold.fd, name, Change::Unlink));
+        }
+        if std::mem::take(&mut self.has_tree) && !self.lease.is_aborted() {
+            hold::sift(root, self.lease.xid());
         }
         self.pages = PageUndo::default();
         self.unmarked.clear();

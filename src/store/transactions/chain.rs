@@ -15,6 +15,8 @@ pub(crate) const KIND_COMMIT: u16 = 3;
 /// Only a prepared transaction's abort is logged: any other is aborted for want of a decision.
 pub(super) const KIND_ABORT: u16 = 4;
 pub(crate) const KIND_MARK: u16 = 5;
+/// Says whose transaction it is. Only a first record has this kind.
+pub(super) const KIND_ABOUT: u16 = 7;
 /// Kinds from this one up to the host's belong to the `Files` family.
 pub(crate) const FIRST_FILE_KIND: u16 = 16;
 

@@ -14,8 +14,10 @@ use std::vec::Vec;
 use static_assertions::assert_eq_size;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::about::About;
 use super::chain::{
-    self, ChainId, Family, KIND_ABORT, KIND_COMMIT, KIND_MARK, KIND_PREPARE, Mark, slot_of,
+    self, ChainId, Family, KIND_ABORT, KIND_ABOUT, KIND_COMMIT, KIND_MARK, KIND_PREPARE, Mark,
+    slot_of,
 };
 use super::gids::{GidTable, Gids};
 use super::index::{self, Index, Keys, Survey};
@@ -305,6 +307,15 @@ impl<'a> Ledger<'a> {
         Ok(true)
     }
 
+    /// Whose an unfinished transaction is, and its label, as far as that is known.
+    pub fn about(&mut self, xid: u64) -> Result<Option<(About, Vec<u8>)>> {
+        let (first, guard) = (self.segments.began(slot_of(xid)), crossbeam_epoch::pin());
+        let first = (first != 0).then(|| self.segments.read(first, &guard)).transpose()?;
+        let logged = first.filter(|first| first.kind() == KIND_ABOUT && first.xid() == xid);
+        let logged = logged.and_then(|first| About::parse(first.payload()));
+        Ok(logged.or_else(|| Some((self.table.about(xid)?, Vec::new()))))
+    }
+
     pub fn xid_of(&mut self, gid: &[u8]) -> Result<Option<u64>> {
         self.gids.xid_of(gid)
     }
@@ -357,6 +368,16 @@ impl Ledger<'_> {
         // The record is whole, so it counts: if it cannot take effect now, a repair makes it.
         let published = self.publish(&record, extent, Indexing::At(spot));
         published.inspect_err(|_| self.books.control.needs_repair.store(1, Relaxed))
+    }
+
+    /// Logs whose an open transaction is, and says whether it could: only in its first record.
+    pub(super) fn introduce(&mut self, xid: u64, label: &[u8]) -> Result<bool> {
+        let is_first = self.segments.began(slot_of(xid)) == 0;
+        let Some(about) = self.table.about(xid).filter(|_| is_first) else { return Ok(false) };
+        let payload = about.encode(label);
+        let record = control_record(KIND_ABOUT, 0, &payload);
+        self.segments.make_room(record.stride(0), 0)?;
+        self.append_control(xid, record, 0).map(|()| true)
     }
 
     pub(super) fn prepare(&mut self, xid: u64, gid: &[u8]) -> Result<()> {
@@ -429,6 +450,7 @@ impl Ledger<'_> {
                 self.table.undoing_mut(ChainId::marked_by(record)).mark = position;
                 return Ok(());
             }
+            (KIND_ABOUT, _) => return Ok(()),
             (KIND_PREPARE, _) => Stage::PREPARED,
             (KIND_COMMIT, _) => Stage::COMMITTED,
             (KIND_ABORT, _) => Stage::ABORTED,

@@ -3,6 +3,7 @@
 //! The table, the index, the GIDs and the waits each keep their own state. A [`Ledger`] is all of
 //! them under the store's mutex, and is the one place that keeps them in step with the log.
 
+mod about;
 mod chain;
 mod gids;
 mod index;
@@ -18,6 +19,7 @@ mod takings;
 mod waits;
 mod writer;
 
+pub use about::MAX_LABEL_BYTES;
 pub(crate) use chain::{ChainId, FIRST_FILE_KIND, Family, KIND_COMMIT, KIND_MARK};
 pub(crate) use index::MAX_LEVELS;
 pub(crate) use lease::{Lease, Leasing, Need};

@@ -7,9 +7,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 
+use super::about::About;
 use super::chain::{ChainId, Family, Mark, slot_of};
 use super::taken::Taken;
 use crate::os::error::Result;
+use crate::os::linux;
 use crate::os::lock::Peers;
 use crate::os::presence::{Presence, Signal};
 use crate::os::shared::{Carver, Part, shareable};
@@ -34,6 +36,8 @@ impl Stage {
 struct Slot {
     xid: u64,
     stage: Stage,
+    /// When it began, in nanoseconds since 1970.
+    began: u64,
     /// The position of its prepare record.
     prepare: u64,
     /// The end of its latest decision, which must be durable before anyone acts on it.
@@ -257,6 +261,12 @@ impl<'a> Table<'a> {
         self.slot(xid).decided
     }
 
+    /// `None` unless a process is working in the transaction.
+    pub(super) fn about(&mut self, xid: u64) -> Option<About> {
+        let owner = (self.stage(xid) == Stage::OPEN).then(|| self.post(xid).owner.load(SeqCst))?;
+        Some(About { who: self.presence.who(owner)?, began: self.slot(xid).began })
+    }
+
     pub fn next_sequence(&self) -> u64 {
         self.state.next_sequence.max(1)
     }
@@ -275,6 +285,7 @@ impl<'a> Table<'a> {
         let xid = self.next_sequence() << 16 | at as u64;
         (at < self.memory.capacity).then(|| {
             self.occupy(xid, self.presence.id());
+            self.slot(xid).began = linux::coarse_now();
             self.state.lowest_free = at + 1;
             xid
         })

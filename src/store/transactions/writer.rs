@@ -37,6 +37,7 @@ pub(crate) struct Writer {
     watch: Watch,
     is_in_line: bool,
     is_doomed: bool,
+    is_introduced: bool,
     is_open: bool,
 }
 
@@ -71,6 +72,7 @@ impl Writer {
             watch: Watch::default(),
             is_in_line: false,
             is_doomed: false,
+            is_introduced: false,
             is_open: true,
         })
     }
@@ -121,6 +123,15 @@ impl Writer {
             return Ok(());
         };
         Err(Error::new(ErrorKind::Unrestored, cause))
+    }
+
+    /// Logs whose transaction this is, unless it has a record already. Says whether it did.
+    #[inline]
+    pub fn introduce(&mut self, label: &[u8]) -> Result<bool> {
+        let is_done =
+            !self.is_introduced && self.transactions.lock()?.introduce(self.xid, label)?;
+        self.is_introduced = true;
+        Ok(is_done)
     }
 
     /// Leaves the transaction fit only to be rolled back whole.

@@ -322,6 +322,10 @@ impl Disk for Sim {
             gid,
             size_bytes,
             modified,
+            // It shows no change but a file's making.
+            changed: id,
+            links: 1,
+            allocated_bytes: size_bytes,
             inode,
             born: born * has_identity,
             device: 1,

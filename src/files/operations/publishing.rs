@@ -1,0 +1,255 @@
+//! Staging a directory or a file in the hold, for any program to fill, and publishing it in one step.
+//!
+//! Until it is published no record speaks of it, so it goes with the hold.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use smallvec::smallvec;
+
+use super::names::refuse_mounts;
+use super::planner::Planner;
+use super::round::Work;
+use super::session::Staging;
+use super::staging::{ACCESS_ACL, make_in_hold};
+use super::step::{Action, Keys, Step, move_error};
+use crate::ErrorKind;
+use crate::files::inventory;
+use crate::files::kept::to_path;
+use crate::files::paths::keys;
+use crate::files::paths::resolve::{Ending, Found, Stop, outside};
+use crate::files::records::inverse::{Identity, Inverse, Likeness};
+use crate::os::disk::{Change, Errno, FileType, Io, Stat};
+use crate::os::error::{Error, Result};
+
+const SETGID: u32 = 0o2000;
+/// Writing may clear these.
+const SETID: u32 = 0o6000;
+
+impl Planner<'_, '_, '_> {
+    /// The entry that a staged directory would take the place of. A link there is not followed.
+    fn for_directory(&mut self, path: &Path) -> Result<Found, Stop> {
+        let found = self.resolve(path, false)?;
+        if found.path.is_empty() {
+            return Err(outside("the root itself cannot be replaced").into());
+        }
+        if found.is_dotted() {
+            return Err(Errno::INVAL.into());
+        }
+        if found.parent.mount != self.root.home.1.mount {
+            return Err(move_error(Errno::XDEV).into());
+        }
+        Ok(found)
+    }
+
+    /// Makes an empty directory beside the path, so that it inherits from there. Gives its name.
+    pub fn stage_directory(&mut self, path: &Path) -> Result<std::string::String, Stop> {
+        let mut found = self.for_directory(path)?;
+        if found.stat.is_some() {
+            self.claim(&mut found)?;
+        }
+        if found.is_directory() {
+            self.check_mounts(&found)?;
+        }
+        let name = self.make_beside(found, Change::MakeDirectory(0o777));
+        self.plan.step.iter_mut().for_each(|step| step.then = None);
+        Ok(name)
+    }
+
+    /// Moves that directory to the hold, and has it take after the one that it will replace.
+    pub fn hold_directory(&mut self, path: &Path, scratch: &[u8]) -> Result<Staging, Stop> {
+        let (root, found) = (self.root, self.for_directory(path)?);
+        let held = self.session.new_held_tree(root, self.guard.writer.xid())?;
+        let (disk, hold, name) = (&root.disk, held.directory.fd, held.name());
+        disk.change(hold, name, Change::MoveFrom(found.parent.fd, scratch)).map_err(move_error)?;
+        // Or a power cut could leave it under its scratch name, and full.
+        self.session.unsynced.add_directory(root, &found.parent)?;
+        self.session.unsynced.sync(root)?;
+        let mut modes = None;
+        if let Some(old) = found.stat.filter(|_| found.is_directory()) {
+            let new = disk.stat(hold, name)?;
+            let change = |change| match disk.change(hold, name, change) {
+                // Whoever may replace another's directory gets one of their own.
+                Err(Errno::PERM) => Ok(()),
+                changed => changed,
+            };
+            let inherits_group = new.mode & !old.mode & SETGID != 0;
+            change(Change::Owner(u32::MAX, if inherits_group { new.gid } else { old.gid }))?;
+            change(Change::Owner(old.uid, u32::MAX))?;
+            let attributes = match self.attributes_to_keep(&found) {
+                Err(Errno::ACCESS) => Default::default(),
+                attributes => attributes?,
+            };
+            match change(Change::RemoveXattr(ACCESS_ACL)) {
+                Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
+                failed => failed?,
+            }
+            attributes
+                .iter()
+                .try_for_each(|(name, value)| change(Change::SetXattr(name, value)))?;
+            let wanted = old.mode | new.mode & SETGID;
+            change(Change::Mode(wanted | 0o700))?;
+            modes = Some((wanted | 0o700, wanted));
+        }
+        Ok(Staging { held, target: found.path, is_directory: true, modes, last_mode: None })
+    }
+
+    /// Takes the file that a staged one will replace, or its name.
+    pub fn lock_to_replace(&mut self, path: &Path) -> Result<(), Stop> {
+        let found = self.for_new_contents(path)?;
+        self.take(found)
+    }
+
+    /// Makes an empty file in the hold, which takes after the one that it will replace.
+    pub fn hold_file(&mut self, path: &Path) -> Result<Staging, Stop> {
+        let (found, held) = (self.for_new_contents(path)?, self.new_held()?);
+        let disk = &self.root.disk;
+        let build = || -> Io<Option<(u32, u32)>> {
+            let file = make_in_hold(self.root, &found, &held, 0o666)?;
+            let Some(old) = found.stat else { return Ok(None) };
+            let (attributes, new) = (self.attributes_to_keep(&found)?, disk.stat(file.fd, b"")?);
+            self.take_after(&old, &attributes, &file, &new)?;
+            let given = old.mode & !SETID | 0o600;
+            disk.change(file.fd, b"", Change::Mode(given)).map(|()| Some((given, old.mode)))
+        };
+        let modes = build().map_err(move_error)?;
+        Ok(Staging { held, target: found.path, is_directory: false, modes, last_mode: None })
+    }
+
+    /// The swap, or once that is made the mode that would have prevented it.
+    pub fn publish(&mut self, staging: &Staging, mut identity: Identity) -> Result<(), Stop> {
+        let (root, held, path) = (self.root, &staging.held, &to_path(&staging.target));
+        let mut found = match staging.is_directory {
+            true => self.for_directory(path)?,
+            false => self.for_new_contents(path)?,
+        };
+        if let (Some(mode), true) =
+            (staging.last_mode, found.stat.is_some_and(|now| identity.may_be(&now)))
+        {
+            return self.set_mode(found, mode);
+        }
+        let stat = root.disk.stat(held.directory.fd, held.name())?;
+        let key = keys::inode(root, &stat);
+        // A new inode may have the number, and so the key, of one that a power cut took.
+        self.guard.check(key)?;
+        self.check_sticky(&found, &stat)?;
+        if found.is_directory() {
+            let Some(ready) = self.ready_to_hold(found)? else { return Ok(()) };
+            found = ready;
+        }
+        let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
+        if old.is_some_and(|(_, key)| self.guard.round.touches(key)) {
+            return Err(Stop::Round);
+        }
+        self.tell_apart(&found, &stat)?;
+        (identity.is_new, identity.is_staged) = (true, staging.is_directory);
+        let (places, mut keys): (_, Keys) =
+            ([held.place(), found.place()], smallvec![found.name_key(), key]);
+        keys.extend(old.map(|(_, key)| key));
+        let inverse = match old.zip(found.stat) {
+            Some(((old, _), stat)) => {
+                Inverse::Exchange(places, [identity, old], Likeness::of(&stat, 0))
+            }
+            None => Inverse::Move(places, identity),
+        };
+        self.plan.step = Some(Step::new(keys, inverse, Action::Move));
+        self.plan.is_preliminary = staging.last_mode.is_some();
+        self.plan.touched.push(found);
+        self.session.published.extend(staging.is_directory.then_some(key));
+        Ok(())
+    }
+
+    /// A copy of the root knows the old directory only by its time, which an archive may repeat.
+    fn tell_apart(&mut self, found: &Found, new: &Stat) -> Result<(), Stop> {
+        let Some(old) =
+            found.stat.filter(|old| found.is_directory() && old.modified == new.modified)
+        else {
+            return Ok(());
+        };
+        let (root, (dir, name)) = (self.root, (found.parent.fd, found.name()));
+        let nudge = Change::Modified((old.modified.0, old.modified.1 ^ 1));
+        let nudged = root.disk.change(dir, name, nudge).and_then(|()| root.disk.stat(dir, name));
+        if !nudged.is_ok_and(|now| now.modified != old.modified) {
+            return Ok(());
+        }
+        self.session.unsynced.add(root, dir, name, &old)?;
+        self.session.unsynced.sync(root)?;
+        Err(Stop::Round)
+    }
+
+    /// Takes an entry of any type, or its name if it is missing.
+    pub fn take_whole(&mut self, path: &Path) -> Result<(), Stop> {
+        let found = self.for_directory(path)?;
+        if found.is_directory() {
+            self.check_mounts(&found)?;
+        }
+        self.take(found)
+    }
+
+    /// The entry whose contents a new file would replace.
+    pub fn for_new_contents(&mut self, path: &Path) -> Result<Found, Stop> {
+        let found = self.resolve(path, !path.as_os_str().as_bytes().ends_with(b"/"))?;
+        match found.stat.map(|stat| stat.file_type) {
+            _ if found.ending != Ending::Name || found.is_directory() => Err(Errno::ISDIR.into()),
+            None | Some(FileType::Regular) => Ok(found),
+            Some(_) => {
+                Err(Error::io(Errno::INVAL, "only a regular file's contents can be replaced")
+                    .into())
+            }
+        }
+    }
+}
+
+impl Work<'_> {
+    /// Remembers what was staged, and gives its absolute path.
+    pub fn hand_out(&mut self, staging: Staging) -> PathBuf {
+        let location = self.site.root.absolute(&staging.held.path);
+        self.session.staged.insert(location.clone(), staging);
+        location
+    }
+
+    /// Makes what was staged durable, as it is now, and ready to be published.
+    pub fn seal(&mut self, location: &Path) -> Result<(Staging, Identity)> {
+        let cause = "the transaction has nothing staged there";
+        let staged = self.session.staged.remove(location);
+        let mut staging = staged.ok_or_else(|| Error::new(ErrorKind::Argument, cause))?;
+        let sealed = self.seal_in_hold(&mut staging);
+        sealed.map_err(|error| error.in_file(&staging.target)).map(|identity| (staging, identity))
+    }
+
+    fn seal_in_hold(&mut self, staging: &mut Staging) -> Result<Identity> {
+        let (root, failed) = (self.site.root, |errno| Error::io(errno, "reading what was staged"));
+        let (disk, hold, name) = (&root.disk, staging.held.directory.fd, staging.held.name());
+        let stat = disk.stat(hold, name).map_err(failed)?;
+        let wanted = if staging.is_directory { FileType::Directory } else { FileType::Regular };
+        if stat.file_type != wanted || stat.mount != root.home.1.mount {
+            return Err(Error::io(
+                Errno::STALE,
+                "something else has taken the place of what was staged",
+            ));
+        }
+        // A mode that the filling program chose stays.
+        let unchosen = staging.modes.filter(|&(given, _)| given == stat.mode);
+        let mut mode = unchosen.map_or(stat.mode, |(_, wanted)| wanted);
+        // Moving a directory needs the right to write to it.
+        if staging.is_directory
+            && mode & 0o700 != 0o700
+            && !disk.privileges().map_err(failed)?.over_all_files
+        {
+            (staging.last_mode, mode) = (Some(mode), mode | 0o700);
+        }
+        let unsynced = &mut self.session.unsynced;
+        if mode != stat.mode {
+            disk.change(hold, name, Change::Mode(mode)).map_err(failed)?;
+        }
+        if staging.is_directory {
+            refuse_mounts(root, hold, name)?;
+            inventory::take(root, (hold, name), &staging.target)?;
+            unsynced.add_file_system(root);
+        } else {
+            unsynced.add(root, hold, name, &stat)?;
+        }
+        unsynced.sync(root)?;
+        Ok(Identity::of(&**disk, hold, name, &stat))
+    }
+}
