@@ -29,6 +29,7 @@ mod header {
         "store_async",
         "store_wait",
         "files",
+        "trees",
         "pages",
     ];
 

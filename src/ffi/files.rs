@@ -76,6 +76,9 @@ pub const RESCIND_FILE_LOCK: u32 = 15;
 /// Removes the directory `path` and all beneath it, in one move. The commit frees its space. A tree
 /// that holds a mount gives EBUSY, and a symbolic link ENOTDIR.
 pub const RESCIND_FILE_RMTREE: u32 = 16;
+/// Makes what was staged at `path` durable, and gives it its own path in one step, in the place of
+/// whatever is there. After a failure, stage again.
+pub const RESCIND_FILE_PUBLISH: u32 = 17;
 
 /// One operation. Its kind says which fields count; leave the others zero.
 #[repr(C)]
@@ -128,8 +131,7 @@ unsafe fn gather<'a, B>(
                     text(raw.other)?
                 }
                 RESCIND_FILE_CREATE..=RESCIND_FILE_RMDIR
-                | RESCIND_FILE_LOCK
-                | RESCIND_FILE_RMTREE => b"",
+                | RESCIND_FILE_LOCK..=RESCIND_FILE_PUBLISH => b"",
                 _ => return Err(Error::argument("unknown kind of file operation").into()),
             };
             let bytes = [
@@ -184,6 +186,7 @@ impl<B: AsRef<[u8]>> Gathered<B> {
             RESCIND_FILE_LINK => Operation::Link { existing: other, path },
             RESCIND_FILE_SETXATTR => Operation::Setxattr { path, name, value: data },
             RESCIND_FILE_RMTREE => Operation::Rmtree { path },
+            RESCIND_FILE_PUBLISH => Operation::Publish { staged: path },
             RESCIND_FILE_LOCK => Operation::Lock { path },
             _ => Operation::Removexattr { path, name },
         }
@@ -247,8 +250,8 @@ pub unsafe extern "C" fn rescind_store_settle_async(
 }
 
 /// Gives up on the undo that keeps failing at or beneath a path, as RESCIND_ERR_UNRESTORED named it,
-/// and leaves what is there now. The files and bytes that the undo would have put back are kept, as
-/// `.rescind/abandoned-*`.
+/// and leaves what is there now. The files and bytes that the undo would have put back are kept: see
+/// `rescind_store_kept`.
 /// Errors: RESCIND_ERR_NOT_FOUND if no inverse fails there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_store_abandon(

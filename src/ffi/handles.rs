@@ -1,6 +1,7 @@
-//! The store's handles, paths and growable structs, as C passes them.
+//! The store's handles, paths, lists and growable structs, as C passes them.
 
 use core::ffi::{CStr, c_char};
+use core::mem::MaybeUninit;
 use std::boxed::Box;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,6 +9,7 @@ use std::path::Path;
 
 use super::arguments::{in_out, input, output_array};
 use crate::Error;
+use crate::os::disk::Errno;
 
 /// An opaque C type, and the Rust value that a pointer to it stands for.
 pub(super) trait Handle: Sized {
@@ -67,5 +69,38 @@ pub(super) unsafe fn fill<T>(out: *mut T, fields: &[u64]) -> Result<(), Error> {
     rest.iter_mut()
         .zip(fields.iter().chain([&0].into_iter().cycle()))
         .for_each(|(word, &field)| *word = field);
+    Ok(())
+}
+
+/// Hands C an array and the two strings of each item, in one block from `malloc`.
+pub(super) fn give_list<Item, Raw>(
+    (list, count): (&mut MaybeUninit<*mut Raw>, &mut MaybeUninit<usize>),
+    items: &[Item],
+    texts_of: impl Fn(&Item) -> [&[u8]; 2],
+    convert: impl Fn(&Item, [*const c_char; 2]) -> Raw,
+) -> crate::store::Result<()> {
+    let text_bytes: usize = items.iter().flat_map(&texts_of).map(|text| text.len() + 1).sum();
+    // SAFETY: any size may be asked for.
+    let block: *mut Raw =
+        unsafe { libc::calloc(items.len() * size_of::<Raw>() + text_bytes + 1, 1) }.cast();
+    if block.is_null() {
+        return Err(crate::store::Error::io(Errno::NOMEM, "making a list"));
+    }
+    // SAFETY: the block is aligned for any struct, and has room for the array and then for each
+    // text and the zero that follows it.
+    unsafe {
+        let mut next: *mut u8 = block.add(items.len()).cast();
+        for (at, item) in items.iter().enumerate() {
+            let texts = texts_of(item).map(|text| {
+                let start = next;
+                start.copy_from_nonoverlapping(text.as_ptr(), text.len());
+                next = start.add(text.len() + 1);
+                start.cast_const().cast()
+            });
+            block.add(at).write(convert(item, texts));
+        }
+    }
+    list.write(block);
+    count.write(items.len());
     Ok(())
 }

@@ -36,6 +36,8 @@ mod store_transaction;
 mod store_undo;
 #[cfg(feature = "std")]
 mod store_wait;
+#[cfg(feature = "std")]
+mod trees;
 
 /// The core archive has no unwinder and no C library to report through, so it traps.
 #[cfg(rescind_core_archive)]

@@ -3,6 +3,7 @@
 //! These calls change nothing, and work with RESCIND_OPEN_INSPECT.
 
 use core::ffi::c_char;
+use std::time::UNIX_EPOCH;
 
 use static_assertions::assert_eq_size;
 use zerocopy::IntoBytes;
@@ -64,10 +65,27 @@ pub struct rescind_unfinished {
     pub gid_bytes: u32,
     /// `gid_bytes` bytes and then a NUL.
     pub gid: [c_char; 208],
-    /// The drain has been through it, and an inverse failed. `rescind_store_drain` says why.
+    /// The drain has been through it, and an inverse failed. `rescind_store_stuck` says why.
     pub is_stuck: bool,
 }
 
+/// Whose an unfinished transaction is, and what it holds. What is unknown is zero or empty: once its
+/// process has left it, the rest is known only if it had a label, or began with a file operation.
+#[repr(C)]
+pub struct rescind_details {
+    pub size_bytes: usize,
+    /// In nanoseconds since 1970.
+    pub began_ns: u64,
+    /// The disk that its removed, replaced and staged files take, apart from the log.
+    pub held_bytes: u64,
+    /// In its own PID namespace.
+    pub process: u64,
+    /// As `ps` names it.
+    pub program: [c_char; 16],
+    pub label: [c_char; 208],
+}
+
+assert_eq_size!(rescind_details, [u64; 32]);
 assert_eq_size!(rescind_recovery, [u64; 7]);
 assert_eq_size!(rescind_counters, [u64; 8]);
 assert_eq_size!(rescind_unfinished, [u8; 240]);
@@ -160,4 +178,42 @@ pub unsafe extern "C" fn rescind_store_unfinished(
 pub unsafe extern "C" fn rescind_store_verify(store: *const rescind_store) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe { rescind_store::get(store)?.verify().map(drop) })
+}
+
+/// More about an unfinished transaction. It takes time in proportion to the files held.
+/// Errors: RESCIND_ERR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_details(
+    store: *const rescind_store,
+    xid: u64,
+    details: *mut rescind_details,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        let (found, mut fields) = (rescind_store::get(store)?.details(xid)?, [0; 31]);
+        let began = found.began.and_then(|began| began.duration_since(UNIX_EPOCH).ok());
+        fields[..3].copy_from_slice(&[
+            began.unwrap_or_default().as_nanos() as u64,
+            found.held_bytes,
+            found.process.unwrap_or(0).into(),
+        ]);
+        for (at, text) in [(3, found.program), (5, found.label)] {
+            let text = text.unwrap_or_default();
+            fields[at..].as_mut_bytes()[..text.len()].copy_from_slice(&text);
+        }
+        Ok(fill(details, &fields)?)
+    })
+}
+
+/// The disk that all of `.rescind` takes: the log, what transactions hold, and what is kept.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_disk_bytes(
+    store: *const rescind_store,
+    size_bytes: *mut u64,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        output(size_bytes)?.write(rescind_store::get(store)?.disk_bytes()?);
+        Ok(())
+    })
 }

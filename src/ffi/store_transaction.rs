@@ -2,15 +2,22 @@
 //!
 //! Each ends in one commit, rollback or successful prepare, which frees its handle.
 
-use core::ffi::c_void;
+use core::ffi::{c_char, c_void};
+
+use static_assertions::const_assert_eq;
 
 use super::arguments::{input_array, optional_output, output};
-use super::handles::Handle;
+use super::handles::{Handle, text};
 use super::last_error::run;
 use super::status::rescind_status;
 use super::store::rescind_store;
 use super::undo::{new_record, rescind_undo_new_record};
 use crate::store::{Savepoint, Transaction};
+
+/// The longest label, without its NUL.
+pub const RESCIND_MAX_LABEL_BYTES: usize = 200;
+
+const_assert_eq!(RESCIND_MAX_LABEL_BYTES, crate::store::MAX_LABEL_BYTES);
 
 /// An open transaction. It stays valid if its store is closed first.
 pub struct rescind_transaction;
@@ -37,6 +44,18 @@ pub unsafe extern "C" fn rescind_store_begin(
         transaction.write(rescind_transaction::new(begun));
         Ok(())
     })
+}
+
+/// Says what the transaction is for, to whoever calls `rescind_store_details`. Call it once, before
+/// the first change.
+/// Errors: RESCIND_ERR_STATE after that; RESCIND_ERR_LIMIT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_transaction_set_label(
+    transaction: *mut rescind_transaction,
+    label: *const c_char,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { rescind_transaction::get_mut(transaction)?.set_label(text(label)?) })
 }
 
 /// Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change

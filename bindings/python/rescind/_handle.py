@@ -50,7 +50,10 @@ def check(status: int, paths_of: Callable[[int], tuple[Path, ...]] = lambda _: (
     message = failure.message.decode()
     path = None if failure.path is None else os.fsdecode(failure.path)
     if status == Status.UNRESTORED:
-        message += "; remove the cause and drain, or keep what is there with Store.abandon"
+        remedy = "remove the cause and drain"
+        if "--set-aside" in message:
+            remedy = "in Python call rescind.open(root, wait=False).drain(set_aside=True)"
+        message += f"; {remedy}, or keep what is there with Store.abandon"
     if status == Status.IO:
         given: list[str | bytes | None] = [os.fspath(each) for each in paths_of(failure.operation)]
         first, second = [*(given or [path]), None][:2]

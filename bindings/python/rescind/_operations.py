@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _Kind = IntEnum(
     "_Kind",
     "CREATE REPLACE WRITE TRUNCATE CHMOD CHOWN RENAME UNLINK MKDIR RMDIR "
-    "SYMLINK LINK SETXATTR REMOVEXATTR LOCK RMTREE",
+    "SYMLINK LINK SETXATTR REMOVEXATTR LOCK RMTREE PUBLISH",
 )
 # What the built-in `open` would give a new file.
 DEFAULT_MODE = 2**32 - 1
@@ -68,6 +68,12 @@ class Operation:
 
 def locking(path: Path) -> Operation:
     return Operation(_Kind.LOCK, path)
+
+
+def publishing(staged: Path, path: Path) -> Operation:
+    operation = Operation(_Kind.PUBLISH, staged)
+    operation.paths = (path,)
+    return operation
 
 
 def _id(value: int, name: str) -> int:

@@ -10,10 +10,11 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import pathlib
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Concatenate, ParamSpec, TypeVar
 
 from rescind import pages, store, transaction
 from rescind._handle import Path
@@ -127,6 +128,28 @@ class Transaction(_Wrapper, Operations[Coroutine[Any, Any, None]]):
         yield batch
         await self._run(lambda: self.blocking._run(batch._take()))
 
+    def stage(self, path: Path) -> contextlib.AbstractAsyncContextManager[pathlib.Path]:
+        """See `rescind.Transaction.stage`. It heads an `async with`."""
+        return self._block(self.blocking.stage(path))
+
+    def replacing(self, path: Path) -> contextlib.AbstractAsyncContextManager[BinaryIO]:
+        """See `rescind.Transaction.replacing`. It heads an `async with`; the file's calls block."""
+        return self._block(self.blocking.replacing(path))
+
+    @contextlib.asynccontextmanager
+    async def _block(
+        self, manager: contextlib.AbstractContextManager[_Result]
+    ) -> AsyncIterator[_Result]:
+        entered = await self._run(manager.__enter__)
+        try:
+            yield entered
+        except BaseException as error:
+            await self._run(
+                functools.partial(manager.__exit__, type(error), error, error.__traceback__)
+            )
+            raise
+        await self._run(lambda: manager.__exit__(None, None, None))
+
     read_bytes = _awaited(transaction.Transaction.read_bytes)
     read_text = _awaited(transaction.Transaction.read_text)
     makedirs = _awaited(transaction.Transaction.makedirs)
@@ -179,9 +202,9 @@ class Store(_Wrapper):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def begin(self, *, timeout: float = 0) -> Transaction:
+    def begin(self, *, timeout: float = 0, label: str | None = None) -> Transaction:
         """Not awaited, so that it reads `async with store.begin() as txn`."""
-        return Transaction(self.blocking.begin(timeout=timeout), self._threads)
+        return Transaction(self.blocking.begin(timeout=timeout, label=label), self._threads)
 
     async def pages(
         self, path: Path, page_bytes: int, guard: tuple[int, int] | None = None
@@ -193,6 +216,11 @@ class Store(_Wrapper):
     settle = _awaited(store.Store.settle)
     drain = _awaited(store.Store.drain)
     abandon = _awaited(store.Store.abandon)
+    stuck = _awaited(store.Store.stuck)
+    kept = _awaited(store.Store.kept)
+    put_back = _awaited(store.Store.put_back)
+    details = _awaited(store.Store.details)
+    disk_bytes = _awaited(store.Store.disk_bytes)
     recovery = _awaited(store.Store.recovery)
     counters = _awaited(store.Store.counters)
     unfinished = _awaited(store.Store.unfinished)

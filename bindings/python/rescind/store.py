@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Literal
 
 from rescind._handle import Handle, Path, c_string, check
+from rescind._inspecting import Details, Kept, Stuck, details_of, kept_in, stuck_in
 from rescind._native import Status, Uncopyable, function, gid_bytes, gid_text
 from rescind._root import STORE_DIRECTORY, Root
 from rescind._waiting import interruptibly
@@ -22,7 +23,7 @@ from rescind.transaction import Transaction
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["Counters", "Durability", "Phase", "Recovery", "Store", "Unfinished", "open"]
+__all__ = ["Counters", "Details", "Durability", "Kept", "Phase", "Recovery", "Store", "Stuck", "Unfinished", "open"]
 
 Durability = Literal["power", "process"]
 Phase = Literal["open", "prepared", "aborted"]
@@ -56,6 +57,9 @@ _unfinished = function(
 )
 _verify = function("store_verify", c_void_p)
 _drain = function("store_drain", c_void_p)
+_set_aside = function("store_set_aside", c_void_p)
+_put_back = function("store_put_back", c_void_p, c_char_p)
+_disk_bytes = function("store_disk_bytes", c_void_p, POINTER(c_uint64))
 _abandon = function("store_abandon", c_void_p, c_char_p)
 _commit_prepared = function("store_commit_prepared", c_void_p, c_char_p, c_size_t)
 _rollback_prepared = function("store_rollback_prepared", c_void_p, c_char_p, c_size_t, c_bool)
@@ -144,9 +148,12 @@ class Store(Uncopyable):
                 if transaction := reference():
                     last_first.callback(transaction._abort)
 
-    def begin(self, *, timeout: float = 0) -> Transaction:
-        """Each of its calls waits up to `timeout` seconds for an owner, then raises Conflict."""
-        transaction = Transaction(self._root, self, timeout)
+    def begin(self, *, timeout: float = 0, label: str | None = None) -> Transaction:
+        """Each of its calls waits up to `timeout` seconds for an owner, then raises Conflict.
+
+        `label` says what it is for, in `details` and in `rescind status`.
+        """
+        transaction = Transaction(self._root, self, timeout, label)
         self._transactions[transaction.xid] = transaction
         return transaction
 
@@ -163,9 +170,12 @@ class Store(Uncopyable):
         """Undoes whatever aborted transactions did to a path, or beneath a directory."""
         self._root.settle(path)
 
-    def drain(self) -> None:
-        """Undoes everything that is pending, and tries again what failed before."""
-        status = self._handle.call(_drain)
+    def drain(self, *, set_aside: bool = False) -> None:
+        """Undoes everything that is pending, and tries again what failed before.
+
+        With `set_aside`, other programs' files are moved out of its way, and `kept` lists them.
+        """
+        status = self._handle.call(_set_aside if set_aside else _drain)
         # Records that a C or Rust program wrote are that program's to undo.
         if status != Status.UNDO_PENDING:
             check(status)
@@ -173,9 +183,35 @@ class Store(Uncopyable):
     def abandon(self, path: Path) -> None:
         """Gives up on undo that keeps failing at or beneath `path`, and leaves what is there.
 
-        The files that it would have put back are kept as `.rescind/abandoned-*`.
+        `kept` lists the files that it would have put back.
         """
         check(self._handle.call(_abandon, c_string(path)))
+
+    def stuck(self) -> list[Stuck]:
+        """The paths whose undo failed when it was last tried, in any process."""
+        return stuck_in(self._root)
+
+    def kept(self) -> list[Kept]:
+        """What undo has set aside or abandoned. Each stays until it is put back or deleted."""
+        return kept_in(self._root)
+
+    def put_back(self, which: Kept | Path) -> None:
+        """Moves what is kept back to where it was: one, or all that was at or beneath a path.
+
+        Whatever has the path now changes places with it, and so is kept in turn.
+        """
+        which = which.location if isinstance(which, Kept) else which
+        check(self._handle.call(_put_back, c_string(which)))
+
+    def details(self, xid: int) -> Details:
+        """Whose an unfinished transaction is, and what it holds."""
+        return details_of(self._root, xid)
+
+    def disk_bytes(self) -> int:
+        """The disk that all of `.rescind` takes: the log, what is held, and what is kept."""
+        size_bytes = c_uint64()
+        check(self._handle.call(_disk_bytes, size_bytes))
+        return size_bytes.value
 
     def unfinished(self) -> list[Unfinished]:
         """The unfinished transactions of all processes, oldest first."""
@@ -249,8 +285,8 @@ def open(
 
     A commit survives a power cut at "power" durability, and the death of the process at "process",
     which never syncs. With `wait`, this returns when the files are right for everyone. Without,
-    it returns in constant time, and a path is right once it is settled. To `abandon` undo that
-    keeps failing, open without waiting.
+    it returns in constant time, and a path is right once it is settled. To deal with undo that
+    keeps failing, by `drain(set_aside=True)` or `abandon`, open without waiting.
     """
     store = Store(root, durability, accept_unvouched)
     with contextlib.ExitStack() as on_failure:

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import math
 import os
+import pathlib
+import shutil
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal
 
 from rescind._file import Direct, RawFile
-from rescind._handle import Handle, Path, check
+from rescind._handle import Handle, Path, c_string, check
 from rescind._native import Error, Status, function, gid_bytes, u64
-from rescind._operations import DEFAULT_MODE, Batch, Operation, Operations, RawOperation, locking
+from rescind._operations import (
+    DEFAULT_MODE,
+    Batch,
+    Operation,
+    Operations,
+    RawOperation,
+    locking,
+    publishing,
+)
 from rescind._root import Root
 from rescind._waiting import until
 
@@ -29,6 +40,9 @@ Outcome = Literal["committed", "rolled back", "prepared", "unknown"]
 
 _begin = function("store_begin", c_void_p, POINTER(c_void_p), POINTER(c_uint64))
 _set_timeout = function("transaction_set_timeout", c_void_p, c_uint64)
+_set_label = function("transaction_set_label", c_void_p, c_char_p)
+_stage = function("transaction_stage", c_void_p, c_char_p, c_char_p, c_size_t)
+_stage_file = function("transaction_stage_file", c_void_p, c_char_p, c_char_p, c_size_t)
 _apply = function("transaction_apply", c_void_p, POINTER(RawOperation), c_size_t)
 _savepoint = function("transaction_savepoint", c_void_p, POINTER(c_uint64))
 _rollback_to = function("transaction_rollback_to", c_void_p, c_uint64)
@@ -61,7 +75,10 @@ class Transaction(Operations[None]):
     the transaction committed, prepared, or was rolled back by a call of `rollback`.
     """
 
-    def __init__(self, root: Root, store: object, timeout: float = 0) -> None:
+    def __init__(self, root: Root, store: object, timeout: float = 0, label: str | None = None) -> None:
+        if not isinstance(label, (str, type(None))):
+            raise TypeError(f"label must be a str, not {type(label).__name__}")
+        encoded_label = c_string(label or "", "label")
         self._timeout_ms = _milliseconds(timeout)
         self._root, self._store = root, store
         self._handle = Handle("the transaction has ended", is_shared=False)
@@ -84,6 +101,12 @@ class Transaction(Operations[None]):
         self.xid = xid.value
         if self._timeout_ms:
             check(self._handle.call(_set_timeout, self._timeout_ms))
+        if encoded_label:
+            try:
+                check(self._handle.call(_set_label, encoded_label))
+            except BaseException:
+                self._abort()
+                raise
 
     def __repr__(self) -> str:
         return f"<rescind.Transaction {self.xid}, {'open' if self._handle.is_open else 'ended'}>"
@@ -136,6 +159,42 @@ class Transaction(Operations[None]):
         batch = Batch()
         yield batch
         self._run(batch._take())
+
+    @contextlib.contextmanager
+    def stage(self, path: Path) -> Iterator[pathlib.Path]:
+        """Gives an empty directory that any program may fill. It becomes `path` as the block ends.
+
+        That is one step, so no reader meets a missing or mixed tree. A rollback always swaps the
+        old tree back, and `Store.kept` lists what other programs had made or changed in the new.
+        After an exception in the block, `path` is as it was.
+        """
+        staged = self._stage(_stage, path)
+        with self._filling(staged, path, lambda: shutil.rmtree(staged)):
+            yield staged
+
+    @contextlib.contextmanager
+    def replacing(self, path: Path) -> Iterator[BinaryIO]:
+        """`replace`, streamed: gives a real, empty file, which becomes `path` as the block ends."""
+        staged = self._stage(_stage_file, path)
+        with self._filling(staged, path, staged.unlink), open(staged, "r+b") as file:
+            yield file
+
+    @contextlib.contextmanager
+    def _filling(self, staged: Path, path: Path, discard: Callable[[], None]) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            # Only to give the space back early: what is left goes when the transaction ends.
+            with contextlib.suppress(OSError, RecursionError):
+                discard()
+            raise
+        self._do(publishing(staged, path))
+
+    def _stage(self, call: Callable[..., int], path: Path) -> pathlib.Path:
+        self._flush()
+        staged = ctypes.create_string_buffer(len(self._root.path) + 64)
+        check(self._handle.call(call, c_string(path), staged, len(staged)), lambda _: (path,))
+        return pathlib.Path(os.fsdecode(staged.value))
 
     def read_bytes(self, path: Path) -> bytes:
         """Reads a file, which no other transaction can then change, or make, until this ends."""

@@ -120,7 +120,7 @@ impl<'a> Planner<'_, '_, 'a> {
     }
 
     /// A write or a truncate, which may destroy the bytes from `start` to `end`.
-    pub fn change_contents(
+    pub(super) fn change_contents(
         &mut self,
         path: &Path,
         start: u64,
