@@ -1373,6 +1373,11 @@ rescind_status rescind_store_close(rescind_store *store);
  */
 
 /**
+ * The longest label, without its NUL.
+ */
+#define RESCIND_MAX_LABEL_BYTES 200
+
+/**
  * An open transaction. It stays valid if its store is closed first.
  */
 typedef struct rescind_transaction rescind_transaction;
@@ -1384,6 +1389,13 @@ typedef struct rescind_transaction rescind_transaction;
 rescind_status rescind_store_begin(const rescind_store *store,
                                    rescind_transaction **transaction,
                                    uint64_t *xid);
+
+/**
+ * Says what the transaction is for, to whoever calls `rescind_store_details`. Call it once, before
+ * the first change.
+ * Errors: RESCIND_ERR_STATE after that; RESCIND_ERR_LIMIT.
+ */
+rescind_status rescind_transaction_set_label(rescind_transaction *transaction, const char *label);
 
 /**
  * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
@@ -1630,10 +1642,35 @@ typedef struct {
    */
   char gid[208];
   /**
-   * The drain has been through it, and an inverse failed. `rescind_store_drain` says why.
+   * The drain has been through it, and an inverse failed. `rescind_store_stuck` says why.
    */
   bool is_stuck;
 } rescind_unfinished;
+
+/**
+ * Whose an unfinished transaction is, and what it holds. What is unknown is zero or empty: once its
+ * process has left it, the rest is known only if it had a label, or began with a file operation.
+ */
+typedef struct {
+  size_t size_bytes;
+  /**
+   * In nanoseconds since 1970.
+   */
+  uint64_t began_ns;
+  /**
+   * The disk that its removed, replaced and staged files take, apart from the log.
+   */
+  uint64_t held_bytes;
+  /**
+   * In its own PID namespace.
+   */
+  uint64_t process;
+  /**
+   * As `ps` names it.
+   */
+  char program[16];
+  char label[208];
+} rescind_details;
 
 /**
  * What this open found.
@@ -1659,6 +1696,19 @@ rescind_status rescind_store_unfinished(const rescind_store *store,
  * Errors: RESCIND_ERR_DAMAGED, with the file and offset.
  */
 rescind_status rescind_store_verify(const rescind_store *store);
+
+/**
+ * More about an unfinished transaction. It takes time in proportion to the files held.
+ * Errors: RESCIND_ERR_NOT_FOUND.
+ */
+rescind_status rescind_store_details(const rescind_store *store,
+                                     uint64_t xid,
+                                     rescind_details *details);
+
+/**
+ * The disk that all of `.rescind` takes: the log, what transactions hold, and what is kept.
+ */
+rescind_status rescind_store_disk_bytes(const rescind_store *store, uint64_t *size_bytes);
 
 /* ================================================================================================
  * store: without blocking
@@ -1938,6 +1988,12 @@ rescind_status rescind_task_interrupt(rescind_task *task);
 #define RESCIND_FILE_RMTREE 16
 
 /**
+ * Makes what was staged at `path` durable, and gives it its own path in one step, in the place of
+ * whatever is there. After a failure, stage again.
+ */
+#define RESCIND_FILE_PUBLISH 17
+
+/**
  * One operation. Its kind says which fields count; leave the others zero.
  */
 typedef struct {
@@ -1986,11 +2042,133 @@ rescind_status rescind_store_settle_async(const rescind_store *store,
 
 /**
  * Gives up on the undo that keeps failing at or beneath a path, as RESCIND_ERR_UNRESTORED named it,
- * and leaves what is there now. The files and bytes that the undo would have put back are kept, as
- * `.rescind/abandoned-*`.
+ * and leaves what is there now. The files and bytes that the undo would have put back are kept: see
+ * `rescind_store_kept`.
  * Errors: RESCIND_ERR_NOT_FOUND if no inverse fails there.
  */
 rescind_status rescind_store_abandon(const rescind_store *store, const char *path);
+
+/* ================================================================================================
+ * files: whole trees, streamed files, and what undo keeps
+ *
+ * To upgrade a tree: stage it, let any program fill it, apply RESCIND_FILE_PUBLISH, check it, and
+ * commit or roll back. Rollback never deletes another program's files. In a published tree it sets
+ * them aside, in `.rescind`. Elsewhere it gives RESCIND_ERR_UNRESTORED until you ask it to.
+ */
+
+/**
+ * Another program's files are in the way: `rescind_store_set_aside`.
+ */
+#define RESCIND_REMEDY_SET_ASIDE 1
+
+/**
+ * The file to restore is gone: bring it back, or `rescind_store_abandon`.
+ */
+#define RESCIND_REMEDY_ABANDON 2
+
+/**
+ * A system call failed: remove the cause, and `rescind_store_drain`.
+ */
+#define RESCIND_REMEDY_RETRY 3
+
+/**
+ * A path whose undo has failed.
+ */
+typedef struct {
+  /**
+   * The aborted transaction.
+   */
+  uint64_t xid;
+  /**
+   * From the root.
+   */
+  const char *path;
+  /**
+   * What went wrong, in UTF-8.
+   */
+  const char *cause;
+  /**
+   * One of RESCIND_REMEDY_*.
+   */
+  uint32_t remedy;
+} rescind_stuck;
+
+/**
+ * A file or a tree that undo has set aside, or an original whose undo was abandoned.
+ */
+typedef struct {
+  /**
+   * Where it was, from the root. Empty if the log lost its record, or release 0.1 kept it.
+   */
+  const char *path;
+  /**
+   * Where it is, from the root.
+   */
+  const char *location;
+  /**
+   * It is only part of that file: overwritten bytes at their offsets, an attribute, or pages.
+   */
+  bool is_partial;
+} rescind_kept;
+
+/**
+ * Makes an empty directory for any program of this user to fill, and writes its absolute path to
+ * `staged`. RESCIND_FILE_PUBLISH then makes it `path`. No other transaction can use `path` meanwhile.
+ * It inherits a group and a default ACL as it would at `path`, and takes the mode, owner and
+ * attributes of a directory that is there. If it is never published, it goes when the transaction
+ * ends. A tree that holds a mount gives EBUSY.
+ * Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out.
+ */
+rescind_status rescind_transaction_stage(rescind_transaction *transaction,
+                                         const char *path,
+                                         char *staged,
+                                         size_t capacity);
+
+/**
+ * `rescind_transaction_stage` for one file: a RESCIND_FILE_REPLACE whose contents you write by any
+ * means, and which never pass through the log.
+ */
+rescind_status rescind_transaction_stage_file(rescind_transaction *transaction,
+                                              const char *path,
+                                              char *staged,
+                                              size_t capacity);
+
+/**
+ * `rescind_store_drain`, but moves other programs' files out of undo's way, and keeps them.
+ * Errors: RESCIND_ERR_UNRESTORED if an inverse still fails, as when the file to restore is gone.
+ */
+rescind_status rescind_store_set_aside(const rescind_store *store);
+
+/**
+ * See `rescind_store_set_aside`.
+ */
+rescind_status rescind_store_set_aside_async(const rescind_store *store, rescind_task **task);
+
+/**
+ * Lists the paths whose undo failed when it was last tried, in any process. Free `*list` with
+ * `rescind_list_free`.
+ */
+rescind_status rescind_store_stuck(const rescind_store *store, rescind_stuck **list, size_t *count);
+
+/**
+ * Lists what undo has set aside or abandoned. Each stays until it is put back, or deleted by any
+ * means. Free `*list` with `rescind_list_free`.
+ */
+rescind_status rescind_store_kept(const rescind_store *store, rescind_kept **list, size_t *count);
+
+/**
+ * Frees a list, with its strings. Null is allowed.
+ */
+void rescind_list_free(void *list);
+
+/**
+ * Moves what is kept back to where it was, durably. `which` is the location of one, or else a path:
+ * all that was at or beneath it. Missing directories are made. Whatever has the path now changes
+ * places with it, and so is kept in turn.
+ * Errors: RESCIND_ERR_NOT_FOUND; RESCIND_ERR_ARGUMENT if only part of a file is kept, its path is
+ * unknown, or two had one path; RESCIND_ERR_CONFLICT.
+ */
+rescind_status rescind_store_put_back(const rescind_store *store, const char *which);
 
 /* ================================================================================================
  * pages: files of pages that rescind undoes itself

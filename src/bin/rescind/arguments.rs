@@ -3,14 +3,14 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use rescind::store::{Access, Options, Result, Store};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-/// Looks at, recovers and decides the transactions of a rescind store.
+/// Changes files as one transaction, and looks at, recovers and decides the transactions of a store.
 ///
-/// status, prepared, dump and verify change nothing. Exit status: 0 on success, 1 on failure, 2 for
-/// a mistake in the command line.
+/// status, prepared, kept, dump and verify change nothing. Exit status: 0 on success, 1 on failure,
+/// 2 for a mistake in the command line.
 #[derive(Parser)]
 #[command(name = "rescind", version)]
 pub struct Arguments {
@@ -21,9 +21,28 @@ pub struct Arguments {
     pub command: Command,
 }
 
+impl Arguments {
+    /// Exits after a mistake.
+    pub fn read() -> Self {
+        let matches = Self::command().get_matches();
+        let mut arguments = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let (Command::Apply(apply), Some((_, matches))) =
+            (&mut arguments.command, matches.subcommand())
+        {
+            apply.order_steps(matches);
+        }
+        arguments
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the store's counters and its unfinished transactions
+    /// Run steps in order as one transaction, and commit if a check command succeeds
+    ///
+    /// A path to change is from ROOT, unless it is absolute, starts with ./ or ../, or leads into
+    /// ROOT from outside. If a step or the check fails, or a signal comes, all is rolled back.
+    Apply(Apply),
+    /// Show the unfinished transactions, the stuck paths, what is kept, and the disk in use
     Status {
         #[command(flatten)]
         root: Root,
@@ -33,12 +52,18 @@ pub enum Command {
         #[command(flatten)]
         root: Root,
     },
+    /// List what undo has set aside or abandoned
+    Kept {
+        #[command(flatten)]
+        root: Root,
+    },
     /// Show an unfinished transaction's records, newest first
+    #[command(allow_missing_positional = true)]
     Dump {
         #[command(flatten)]
         root: Root,
-        /// The transaction, as `status` shows it
-        xid: u64,
+        #[command(flatten)]
+        name: Name,
     },
     /// Check the checkpoint, the key index and every record
     Verify {
@@ -52,69 +77,141 @@ pub enum Command {
         /// Go on although the machine restarted while the store was in use at process durability
         #[arg(long)]
         accept_unvouched: bool,
+        /// Move other programs' files out of undo's way, and keep them
+        #[arg(long, conflicts_with = "no_wait")]
+        set_aside: bool,
         #[command(flatten)]
         wait: Wait,
     },
     /// Commit a prepared transaction
+    #[command(allow_missing_positional = true)]
     Commit {
         #[command(flatten)]
         root: Root,
         #[command(flatten)]
-        gid: Gid,
+        name: Name,
     },
     /// Roll a prepared transaction back
+    #[command(allow_missing_positional = true)]
     Rollback {
         #[command(flatten)]
         root: Root,
         #[command(flatten)]
-        gid: Gid,
+        name: Name,
         #[command(flatten)]
         wait: Wait,
     },
     /// Give up on undo that keeps failing, and leave what is there now
+    #[command(allow_missing_positional = true)]
     Abandon {
         #[command(flatten)]
         root: Root,
-        /// The path that the error named, from the root
+        /// The stuck path, or a directory above it
+        path: PathBuf,
+    },
+    /// Move what is kept back to where it was; whatever is there now is kept in turn
+    #[command(allow_missing_positional = true)]
+    PutBack {
+        #[command(flatten)]
+        root: Root,
+        /// The path that it had, a directory above that, or its location as `kept` shows it
         path: PathBuf,
     },
 }
 
 #[derive(Args)]
 pub struct Root {
-    /// The directory that holds .rescind
-    root: PathBuf,
-}
-
-impl Root {
-    pub fn open(&self, access: Access, accept_unvouched: bool) -> Result<Store> {
-        let root =
-            if self.root.ends_with(".rescind") { self.root.join("..") } else { self.root.clone() };
-        rescind::open(
-            root,
-            Options::default().access(access).worker(false).accept_unvouched(accept_unvouched),
-        )
-    }
+    /// The directory that holds .rescind, or any beneath it
+    #[arg(default_value = ".")]
+    pub root: PathBuf,
 }
 
 #[derive(Args)]
-pub struct Gid {
-    /// The transaction's global identifier
-    gid: OsString,
-    /// The GID is in hexadecimal, as in the JSON's gid_hex
+#[command(group = clap::ArgGroup::new("step").required(true).multiple(true))]
+pub struct Apply {
+    /// The directory to work beneath; a store is made there unless it lies in one already
+    pub root: PathBuf,
+    /// Copy a file or a tree, with modes, times, links and holes, and make it PATH in one step
+    #[arg(long, group = "step", num_args = 2, value_names = ["SOURCE", "PATH"])]
+    put: Vec<PathBuf>,
+    /// Remove a file, a link or a whole tree
+    #[arg(long, group = "step", value_name = "PATH")]
+    remove: Vec<PathBuf>,
+    /// Rename a file or a tree
+    #[arg(long = "move", group = "step", num_args = 2, value_names = ["OLD", "NEW"])]
+    moves: Vec<PathBuf>,
+    #[arg(skip)]
+    pub steps: Vec<Step>,
+    /// Leave the decision to `rescind commit` or `rescind rollback`
+    #[arg(long, value_name = "GID")]
+    pub prepare: Option<OsString>,
+    /// What `rescind status` calls the transaction
+    #[arg(long)]
+    pub label: Option<OsString>,
+    /// How long a step may wait for another transaction that has its path
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    pub timeout: Duration,
+    /// Say what would be done, and change and run nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// A command that sees the changes, and must exit with 0
+    #[arg(last = true)]
+    pub check: Vec<OsString>,
+}
+
+#[derive(Clone)]
+pub enum Step {
+    Put { source: PathBuf, path: PathBuf },
+    Remove { path: PathBuf },
+    Move { old: PathBuf, new: PathBuf },
+}
+
+impl Apply {
+    fn order_steps(&mut self, matches: &ArgMatches) {
+        let places =
+            |option, width| matches.indices_of(option).into_iter().flatten().step_by(width);
+        let puts = self
+            .put
+            .chunks(2)
+            .map(|pair| Step::Put { source: pair[0].clone(), path: pair[1].clone() });
+        let removals = self.remove.iter().map(|path| Step::Remove { path: path.clone() });
+        let moves = self
+            .moves
+            .chunks(2)
+            .map(|pair| Step::Move { old: pair[0].clone(), new: pair[1].clone() });
+        let mut steps: Vec<_> = places("put", 2).zip(puts).collect();
+        steps.extend(places("remove", 1).zip(removals).chain(places("moves", 2).zip(moves)));
+        steps.sort_by_key(|&(place, _)| place);
+        self.steps = steps.into_iter().map(|(_, step)| step).collect();
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+#[derive(Args)]
+pub struct Name {
+    /// The transaction's GID, or else its xid, as `status` shows them
+    transaction: OsString,
+    /// It is a GID in hexadecimal, as in the JSON's gid_hex
     #[arg(long)]
     hex: bool,
 }
 
-impl Gid {
-    pub fn bytes(&self) -> Vec<u8> {
+impl Name {
+    pub fn as_gid(&self) -> Vec<u8> {
         if !self.hex {
-            return self.gid.as_bytes().to_vec();
+            return self.transaction.as_bytes().to_vec();
         }
-        hex::decode(self.gid.as_bytes()).unwrap_or_else(|error| {
+        hex::decode(self.transaction.as_bytes()).unwrap_or_else(|error| {
             let message = format!("the GID is not hexadecimal: {error}");
             Arguments::command().error(clap::error::ErrorKind::InvalidValue, message).exit()
         })
+    }
+
+    pub fn as_xid(&self) -> Option<u64> {
+        self.transaction.to_str().filter(|_| !self.hex)?.parse().ok()
     }
 }
 

@@ -1,35 +1,18 @@
 //! The commands that recover and decide.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use rescind::ErrorKind;
-use rescind::store::{Access, Recovery, Result, Store};
+use rescind::store::{Access, Phase, Recovery, Result, Store, Unfinished};
 use serde_json::json;
 
-use crate::arguments::Root;
-use crate::output::{Outcome, Output, add_bytes, counted, quoted};
-
-const STEP_RECORDS: usize = 1024;
-
-/// Drains with a progress bar, which shows only on a terminal.
-fn drain(store: &Store) -> Result<()> {
-    let pending = store.counters()?.pending_records;
-    let style = ProgressStyle::with_template(
-        "undoing {wide_bar} {human_pos}/{human_len} records, {eta} left",
-    );
-    let bar = ProgressBar::new(pending)
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    while store.step(STEP_RECORDS)? {
-        bar.set_position(pending.saturating_sub(store.counters()?.pending_records));
-    }
-    bar.finish_and_clear();
-    match store.drain() {
-        Err(error) if error.kind() == ErrorKind::UndoPending => Ok(()),
-        result => result,
-    }
-}
+use crate::arguments::Name;
+use crate::finding::{Site, find_transaction};
+use crate::output::{
+    Failure, Outcome, Output, add_bytes, add_path, counted, describe_kept, quoted,
+};
+use crate::undoing::{Keeping, Undo, drain, explain};
 
 fn describe(found: &Recovery) -> String {
     format!(
@@ -43,20 +26,28 @@ fn describe(found: &Recovery) -> String {
     )
 }
 
-pub fn recover(out: &mut Output, root: &Root, accept_unvouched: bool, wait: bool) -> Outcome {
-    let store = root.open(Access::Existing, accept_unvouched)?;
+pub fn recover(
+    out: &mut Output,
+    site: &Site,
+    accept_unvouched: bool,
+    undo: Option<Undo>,
+) -> Outcome {
+    let store = site.open(Access::Existing, accept_unvouched)?;
     let (found, before) = (store.recovery(), store.counters()?);
-    if wait {
-        drain(&store)?;
+    if let Some(undo) = undo {
+        drain(&store, undo).map_err(|error| explain(&store, error))?;
         // Only to build a stale index again. Damage that no undo has met is for `verify` to report.
         let _ = store.verify();
     }
     let after = store.counters()?;
+    // Listing waits for the trees that were taken back to be sifted.
+    let kept = if undo.is_some() { store.kept()? } else { Vec::new() };
+    let (kept_lines, kept): (Vec<_>, Vec<_>) = kept.iter().map(describe_kept).unzip();
     store.close()?;
     let (applied, left) = (after.applied_records - before.applied_records, after.pending_records);
     let rest = match left {
         0 => String::new(),
-        _ if wait => format!("; {left} left for the program that wrote them"),
+        _ if undo.is_some() => format!("; {left} left for the program that wrote them"),
         _ => format!("; {left} still pending"),
     };
     let json = json!({
@@ -67,43 +58,99 @@ pub fn recover(out: &mut Output, root: &Root, accept_unvouched: bool, wait: bool
         "rebuilt_index": found.rebuilt_index,
         "applied_records": applied,
         "pending_records": left,
+        "kept": kept,
     });
-    out.print(
-        format_args!("{}\nundid {}{rest}", describe(&found), counted(applied, "record")),
-        &json,
-    )
+    let summary = format!("{}\nundid {}{rest}", describe(&found), counted(applied, "record"));
+    out.print([vec![summary], kept_lines].concat().join("\n"), &json)
 }
 
-pub fn commit(out: &mut Output, root: &Root, gid: &[u8]) -> Outcome {
-    let store = root.open(Access::Existing, false)?;
-    store.commit_prepared(gid)?;
-    decided(out, store, "committed", gid)
+/// The GID to decide by. If there is no such transaction, the store will say so.
+fn gid_to_decide(store: &Store, name: &Name) -> Outcome<Vec<u8>> {
+    let Some(Unfinished { xid, phase, gid, .. }) = find_transaction(store, name)? else {
+        return Ok(name.as_gid());
+    };
+    let state = match phase {
+        Phase::Open => "open, and only its own process can end it",
+        _ => "aborted already, and `rescind recover` undoes it",
+    };
+    gid.ok_or_else(|| {
+        Failure::new(
+            ErrorKind::NotFound,
+            format_args!("transaction {xid} is not prepared: it is {state}"),
+        )
+    })
 }
 
-pub fn rollback(out: &mut Output, root: &Root, gid: &[u8], wait: bool) -> Outcome {
-    let store = root.open(Access::Existing, false)?;
-    match store.rollback_prepared(gid, wait) {
-        Err(error) if error.kind() == ErrorKind::UndoPending => {}
-        result => result?,
+pub fn commit(out: &mut Output, site: &Site, name: &Name) -> Outcome {
+    let store = site.open(Access::Existing, false)?;
+    let gid = gid_to_decide(&store, name)?;
+    store.commit_prepared(&gid)?;
+    decided(out, store, "committed", &gid, None)
+}
+
+pub fn rollback(out: &mut Output, site: &Site, name: &Name, wait: bool) -> Outcome {
+    let store = site.open(Access::Existing, false)?;
+    let gid = gid_to_decide(&store, name)?;
+    let keeping = wait.then(|| Keeping::watch(&store)).transpose()?;
+    match store.rollback_prepared(&gid, wait) {
+        Err(error) if error.kind() != ErrorKind::UndoPending => Err(explain(&store, error)),
+        _ => decided(out, store, "rolled back", &gid, keeping),
     }
-    decided(out, store, "rolled back", gid)
 }
 
-fn decided(out: &mut Output, store: Store, outcome: &str, gid: &[u8]) -> Outcome {
-    store.close()?;
+fn decided(
+    out: &mut Output,
+    store: Store,
+    outcome: &str,
+    gid: &[u8],
+    keeping: Option<Keeping>,
+) -> Outcome {
     let mut json = json!({ "outcome": outcome });
     add_bytes(&mut json, "gid", Some(gid));
-    out.print(format_args!("{outcome} {}", quoted(gid)), &json)
+    let kept = keeping.map_or(Ok(Vec::new()), |keeping| keeping.news(&store, &mut json))?;
+    store.close()?;
+    out.print([vec![format!("{outcome} {}", quoted(gid))], kept].concat().join("\n"), &json)
 }
 
-pub fn abandon(out: &mut Output, root: &Root, path: &Path) -> Outcome {
-    let store = root.open(Access::Existing, false)?;
-    let kept = store.abandon(path)?;
+/// Acts on the first meaning of a typed path at which the store finds something.
+fn at_first_meaning<T>(
+    site: &Site,
+    typed: &Path,
+    act: impl Fn(&Path) -> Result<T>,
+) -> Outcome<(PathBuf, T)> {
+    let mut first_error = None;
+    for path in site.meanings(typed) {
+        match act(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                first_error = first_error.or(Some(error))
+            }
+            done => return Ok((path, done?)),
+        }
+    }
+    Err(first_error.map_or_else(|| site.outside(typed), Failure::from))
+}
+
+pub fn abandon(out: &mut Output, site: &Site, typed: &Path) -> Outcome {
+    let store = site.open(Access::Existing, false)?;
+    let (path, kept) = at_first_meaning(site, typed, |path| store.abandon(path))?;
     store.close()?;
-    let path = path.as_os_str().as_bytes();
     let notes: String =
         kept.iter().map(|original| format!("\nkept an original as {original:?}")).collect();
     let mut json = json!({ "kept": kept.iter().map(|original| original.to_string_lossy()).collect::<Vec<_>>() });
-    add_bytes(&mut json, "path", Some(path));
-    out.print(format_args!("abandoned the undo of {}{notes}", quoted(path)), &json)
+    add_path(&mut json, "path", Some(&path));
+    out.print(format_args!("abandoned the undo of {path:?}{notes}"), &json)
+}
+
+pub fn put_back(out: &mut Output, site: &Site, typed: &Path) -> Outcome {
+    let store = site.open(Access::Existing, false)?;
+    let (_, paths) = at_first_meaning(site, typed, |path| store.put_back(path))?;
+    let kept: BTreeSet<PathBuf> = store.kept()?.into_iter().filter_map(|kept| kept.path).collect();
+    store.close()?;
+    paths.iter().try_for_each(|path| {
+        let is_exchange = kept.contains(path);
+        let mut json = json!({ "is_still_kept": is_exchange });
+        add_path(&mut json, "path", Some(path));
+        let note = if is_exchange { "; another that had this path is kept" } else { "" };
+        out.print(format_args!("put back {path:?}{note}"), &json)
+    })
 }
