@@ -68,6 +68,10 @@ impl Root {
         self.paths.get(path).map(|id| &self.nodes[id])
     }
 
+    pub fn bytes(&self, path: &str) -> Option<&[u8]> {
+        self.node(path).map(|node| &*node.bytes)
+    }
+
     pub fn listing(&self) -> Vec<(String, bool)> {
         self.paths
             .iter()
@@ -151,7 +155,20 @@ impl Root {
             Op::Create(path, data, mode) => {
                 self.add(path, FileType::Regular, Attributes { modified, ..with_mode(*mode) }, data)
             }
-            Op::Replace(path, data) => {
+            Op::Stage(top, entries) => {
+                let old = self.node(top).filter(|node| node.file_type == FileType::Directory);
+                let attributes = old.map_or(with_mode(0o755), |node| node.attributes.clone());
+                self.remove_tree(top);
+                self.add(top, FileType::Directory, attributes, b"");
+                for (path, data) in entries {
+                    let path = format!("{top}/{path}");
+                    let made = data.clone().map_or(Op::Mkdir(path.clone(), 0o777), |data| {
+                        Op::Create(path, data, 0o600)
+                    });
+                    self.perform(&made, modified);
+                }
+            }
+            Op::Replace(path, data) | Op::Stream(path, data) => {
                 let old = self.node(path).map_or(with_mode(0o644), |node| node.attributes.clone());
                 self.add(path, FileType::Regular, Attributes { modified, ..old }, data);
             }

@@ -26,6 +26,20 @@ pub enum Op {
     Link(String, String),
     SetXattr(String, &'static str, Vec<u8>),
     RemoveXattr(String, &'static str),
+    /// A tree is staged, filled and published. Only the first of a batch may be this or the next.
+    Stage(String, Vec<Staged>),
+    Stream(String, Vec<u8>),
+}
+
+/// A path in a staged tree, and a file's bytes or `None` for a directory.
+pub type Staged = (&'static str, Option<Vec<u8>>);
+
+/// Another program, which makes a directory or writes a file at an absolute path.
+pub type Fill<'f> = &'f dyn Fn(&Path, Option<&[u8]>);
+
+#[allow(dead_code, reason = "the simulator has no real files")]
+pub fn fill_really(path: &Path, data: Option<&[u8]>) {
+    data.map_or_else(|| std::fs::create_dir(path), |data| std::fs::write(path, data)).unwrap();
 }
 
 /// How awkward the operations may be.
@@ -90,6 +104,23 @@ impl Paths<'_> {
 }
 
 impl Op {
+    /// As `random`, for an operation that starts its batch.
+    pub fn random_first(rng: &mut Rng, listing: &[(String, bool)], variety: &Variety) -> Self {
+        let mut paths = Paths { rng: rng.fork(), endings: &[], listing };
+        let data = |rng: &mut Rng| vec![rng.u8(1..); rng.usize(1..700)];
+        match rng.u8(..24) {
+            0 => Self::Stream(paths.existing(Some(false)), data(rng)),
+            roll @ 1..4 => {
+                let entries = ["a", "b", "b/a", "b/c", "b/c/d"].into_iter().take(rng.usize(..6));
+                let entries =
+                    entries.map(|path| (path, (!["b", "b/c"].contains(&path)).then(|| data(rng))));
+                let path = if roll == 1 { paths.new_name() } else { paths.existing(Some(true)) };
+                Self::Stage(path, entries.collect())
+            }
+            _ => Self::random(rng, listing, variety),
+        }
+    }
+
     pub fn random(rng: &mut Rng, listing: &[(String, bool)], variety: &Variety) -> Self {
         let Variety { targets, endings, most_bytes } = *variety;
         let mut paths = Paths { rng: rng.fork(), endings, listing };
@@ -126,6 +157,13 @@ impl Op {
             Self::Mkdir(path, _) => listing.push((path.clone(), true)),
             Self::Unlink(gone) | Self::Rmdir(gone) => listing.retain(|(path, _)| path != gone),
             Self::Rmtree(gone) => listing.retain(|(path, _)| !path.starts_with(gone)),
+            Self::Stage(top, entries) => {
+                listing.retain(|(path, _)| !path.starts_with(top));
+                listing.push((top.clone(), true));
+                listing.extend(
+                    entries.iter().map(|(path, data)| (format!("{top}/{path}"), data.is_none())),
+                );
+            }
             Self::Rename(old, new) => {
                 for (path, _) in listing.iter_mut().filter(|(path, _)| path.starts_with(old)) {
                     path.replace_range(..old.len(), new);
@@ -135,9 +173,10 @@ impl Op {
         }
     }
 
-    fn borrowed(&self) -> Operation<'_> {
+    fn borrowed<'a>(&'a self, staged: &'a Path) -> Operation<'a> {
         let at = Path::new;
         match self {
+            Self::Stage(..) | Self::Stream(..) => Operation::Publish { staged },
             Self::Create(path, data, mode) => {
                 Operation::Create { path: at(path), data, mode: *mode }
             }
@@ -171,8 +210,17 @@ impl Op {
     }
 }
 
-pub fn perform(transaction: &mut Transaction, ops: &[Op]) -> Result<()> {
-    transaction.apply(&ops.iter().map(Op::borrowed).collect::<Vec<_>>())
+pub fn perform(transaction: &mut Transaction, ops: &[Op], fill: Fill<'_>) -> Result<()> {
+    let staged = match &ops[0] {
+        Op::Stage(path, entries) => transaction.stage(path).inspect(|top| {
+            entries.iter().for_each(|(path, data)| fill(&top.join(path), data.as_deref()))
+        })?,
+        Op::Stream(path, data) => {
+            transaction.stage_file(path).inspect(|file| fill(file, Some(data)))?
+        }
+        _ => Default::default(),
+    };
+    transaction.apply(&ops.iter().map(|op| op.borrowed(&staged)).collect::<Vec<_>>())
 }
 
 /// For a trace: data shows as its length.
@@ -182,6 +230,8 @@ pub fn brief(ops: &[Op]) -> String {
             format!("Create({path:?}, {} bytes, {mode:#o})", data.len())
         }
         Op::Replace(path, data) => format!("Replace({path:?}, {} bytes)", data.len()),
+        Op::Stream(path, data) => format!("Stream({path:?}, {} bytes)", data.len()),
+        Op::Stage(path, entries) => format!("Stage({path:?}, {} entries)", entries.len()),
         Op::Write(path, offset, data) => format!("Write({path:?}, {offset}, {} bytes)", data.len()),
         Op::SetXattr(path, name, value) => {
             format!("SetXattr({path:?}, {name}, {} bytes)", value.len())

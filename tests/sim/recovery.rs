@@ -211,6 +211,11 @@ impl Judge {
         if !unfinished.is_empty() || !holds.is_empty() {
             return Err(format!("a drain left {unfinished:?} and the holds of {holds:?}").into());
         }
+        // No other program is at work, so nothing may be taken for one's.
+        let kept = store.kept()?;
+        if kept.iter().any(|kept| kept.path.is_some()) && sim.state().machine.copies == 0 {
+            return Err(format!("a drain kept {kept:?}").into());
+        }
         Ok(matched)
     }
 }

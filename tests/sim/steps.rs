@@ -1,5 +1,6 @@
 //! The steps that a run is made of.
 
+use std::path::Path;
 use std::task::{Context, Poll, Waker};
 
 use rescind::ErrorKind;
@@ -10,6 +11,7 @@ use crate::bystander::Bystander;
 use crate::host::{KIND_PAGES, PAGE_BYTES, PAGES};
 use crate::model::{Change, Root};
 use crate::operation::{self, Op, Variety};
+use crate::outsider;
 use crate::recovery::Objection;
 use crate::world::{Open, Work, World};
 
@@ -184,15 +186,19 @@ impl World {
             (self.rng.choice([1, 1, 1, 2, 3, 5]).unwrap(), self.sim.state().machine.now);
         let (mut listing, mut ops) = (Root::read(&self.sim).listing(), Vec::new());
         for _ in 0..count {
-            ops.push(Op::random(&mut self.rng, &listing, &VARIETY));
+            let draw = if ops.is_empty() { Op::random_first } else { Op::random };
+            ops.push(draw(&mut self.rng, &listing, &VARIETY));
             ops[ops.len() - 1].foresee(&mut listing);
         }
-        if self.rng.u8(..80) == 0 {
-            ops = self.bulk();
+        match self.rng.u8(..80) {
+            0 => ops = self.bulk(),
+            1 | 2 => ops = self.long_way_round(),
+            _ => {}
         }
         self.trace(format_args!("  {}", operation::brief(&ops)));
         let failures = self.sim.state().failures;
-        match operation::perform(&mut self.open[at].transaction, &ops) {
+        let fill = |path: &Path, data: Option<&[u8]>| outsider::make(&self.sim, path, data);
+        match operation::perform(&mut self.open[at].transaction, &ops, &fill) {
             Ok(()) => self.record(at, ops, now),
             Err(error)
                 if self.sim.state().failures != failures
@@ -232,6 +238,19 @@ impl World {
         let write =
             |name: char| Op::Write(name.into(), self.rng.u64(..600), vec![self.rng.u8(1..); 9]);
         ops.extend(('w'..='z').cycle().take(28).map(write));
+        ops
+    }
+
+    /// A batch so long that settling one of its paths takes a detour.
+    fn long_way_round(&mut self) -> Vec<Op> {
+        let (top, mut ops) = (char::from(self.rng.u8(b'a'..=b'd')).to_string(), Vec::new());
+        match self.rng.u8(..3) {
+            0 => ops.push(Op::Mkdir(top.clone(), 0o755)),
+            1 => ops.push(Op::Stage(top.clone(), vec![("a", Some(vec![1]))])),
+            _ => {}
+        }
+        let path = if ops.is_empty() { top } else { format!("{top}/a") };
+        ops.extend((0..17).map(|_| Op::Replace(path.clone(), vec![self.rng.u8(1..); 2])));
         ops
     }
 

@@ -218,7 +218,7 @@ fn a_batch_shares_its_syncs() {
             .collect();
         let mut transaction = store.begin().unwrap();
         cost_of(&store, || {
-            crate::operation::perform(&mut transaction, &ops)
+            crate::operation::perform(&mut transaction, &ops, &crate::operation::fill_really)
                 .and_then(|()| transaction.commit())
                 .unwrap()
         })

@@ -1,6 +1,6 @@
 //! Real kills at random moments: tellers move money between accounts, each kept both in a file and
-//! in a page, and count their commits in the name of a file. They do nothing but call the store, so
-//! kills land inside its mutex, its leases, its checkpoints and its recovery.
+//! in a page, and count their commits in the name of a file and in a staged tree. They do little
+//! but call the store, so kills land inside its mutex, its leases, its checkpoints and its recovery.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -47,8 +47,13 @@ impl Bank {
         (0..ACCOUNTS).for_each(|account| {
             fs::write(place.at(format!("accounts/{account}")), [0; 8]).unwrap()
         });
-        (0..TELLERS)
-            .for_each(|teller| fs::write(place.at(format!("tellers/{teller}.0")), "0").unwrap());
+        for teller in 0..TELLERS {
+            let drawer = place.at(format!("tellers/desk{teller}/drawer"));
+            fs::create_dir_all(&drawer)
+                .and_then(|()| fs::write(drawer.join("count"), "0"))
+                .unwrap();
+            fs::write(place.at(format!("tellers/{teller}.0")), "0").unwrap();
+        }
         fs::write(place.at("pages"), [0; 8 * ACCOUNTS as usize]).unwrap();
         Self::at(place, durability, hiring.clone())
     }
@@ -124,6 +129,20 @@ impl Bank {
         transaction.write(&name, 0, (count + 1).to_string().as_bytes())?;
         self.credit(store, &mut transaction, rng.u64(..ACCOUNTS), -amount)?;
         transaction.rmdir(&scratch)?;
+        let (desk, text) = (format!("tellers/desk{teller}"), (count + 1).to_string());
+        if rng.bool() {
+            let staged = transaction.stage(&desk)?;
+            fs::create_dir(staged.join("drawer"))
+                .and_then(|()| fs::write(staged.join("drawer/count"), text))
+                .unwrap();
+            transaction.publish(staged)?;
+        } else {
+            transaction.rmtree(format!("{desk}/drawer"))?;
+            transaction.mkdir(format!("{desk}/drawer"), 0o755)?;
+            let staged = transaction.stage_file(format!("{desk}/drawer/count"))?;
+            fs::write(&staged, text).unwrap();
+            transaction.publish(staged)?;
+        }
         match rng.u8(..6) {
             0 | 1 => transaction.rollback(rng.bool()).map(|()| false),
             2 => transaction
@@ -153,6 +172,9 @@ impl Bank {
         };
         let counts: Vec<u64> = (acknowledged..acknowledged + 2).filter(is_there).collect();
         assert_eq!(counts.len(), 1, "teller {teller} acknowledged {acknowledged}");
+        let in_desk = format!("tellers/desk{teller}/drawer/count");
+        store.settle(&in_desk).unwrap();
+        assert_eq!(self.place.read(&in_desk), counts[0].to_string());
         self.acknowledged[teller].store(counts[0], SeqCst);
         counts[0]
     }
@@ -205,11 +227,12 @@ impl Bank {
         assert_eq!((0..ACCOUNTS).map(|account| self.balance(account)).sum::<i64>(), 0);
         assert_eq!(
             self.place.tree().0.len(),
-            3 + TELLERS + ACCOUNTS as usize,
+            3 + 4 * TELLERS + ACCOUNTS as usize,
             "{:?}",
             self.place.tree().0.keys()
         );
         assert_eq!(store.unfinished().unwrap(), []);
+        assert_eq!((store.kept().unwrap(), self.place.own_names("hold-")), (vec![], vec![]));
         store.verify().unwrap();
     }
 

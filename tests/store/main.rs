@@ -4,6 +4,7 @@ mod bad_input;
 mod child;
 mod copies;
 mod costs;
+mod kept;
 mod kills;
 mod limits;
 #[path = "../sim/operation.rs"]

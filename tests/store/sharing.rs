@@ -8,7 +8,7 @@ use rescind::undo::NewRecord;
 
 use crate::child::{Child, counters, killed_after, wait_until};
 use crate::costs::{log_pages, pull_all};
-use crate::operation::{self, Op};
+use crate::operation::{self, Op, fill_really};
 use crate::place::{Place, SMALL, kind, quiet};
 use crate::twin::VARIETY;
 
@@ -201,8 +201,9 @@ fn threads_that_race_and_roll_back_leave_nothing() {
         for _ in 0..1500 {
             let (mut transaction, mut listing) = (store.begin().unwrap(), before.listing());
             for _ in 0..rng.usize(1..6) {
-                let op = Op::random(&mut rng, &listing, &VARIETY);
-                match operation::perform(&mut transaction, std::slice::from_ref(&op)) {
+                let op = Op::random_first(&mut rng, &listing, &VARIETY);
+                match operation::perform(&mut transaction, std::slice::from_ref(&op), &fill_really)
+                {
                     Ok(()) => op.foresee(&mut listing),
                     Err(error) => assert!(
                         matches!(

@@ -7,7 +7,7 @@ use rescind::store::{Durability, Options, Store, Transaction};
 
 use crate::child::Child;
 use crate::costs::with_heap_limit;
-use crate::operation::{Op, perform};
+use crate::operation::{Op, fill_really, perform};
 use crate::place::{Place, quiet};
 
 const MB: usize = 1 << 20;
@@ -74,7 +74,7 @@ fn rolling_back_to_a_savepoint_or_failing_a_batch_gives_the_space_back() {
                 Op::Replace("other".into(), vec![7; 5 * MB]),
                 Op::Create("big".into(), vec![7; MB], 0o600),
             ];
-            assert_eq!(perform(t, &ops).unwrap_err().errno(), Some(libc::EEXIST));
+            assert_eq!(perform(t, &ops, &fill_really).unwrap_err().errno(), Some(libc::EEXIST));
         },
     ];
     for work in works {

@@ -3,6 +3,7 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
+use std::path::Path;
 
 use fastrand::Rng;
 use rescind::ErrorKind;
@@ -10,7 +11,7 @@ use rescind::store::{Durability, Store, Transaction};
 use rustix::fs::XattrFlags;
 
 use crate::child::killed_after;
-use crate::operation::{self, Op, Variety};
+use crate::operation::{self, Op, Staged, Variety, fill_really};
 use crate::place::{Place, SMALL, Tree, USER, as_user, can, is_root, open_up, quiet};
 
 pub const VARIETY: Variety = Variety {
@@ -18,6 +19,42 @@ pub const VARIETY: Variety = Variety {
     endings: &["/", "/", "/.", "/..", "/../a"],
     most_bytes: 100_000,
 };
+
+fn copy_xattrs(from: &Path, to: &Path) -> io::Result<()> {
+    let (mut names, mut value) = ([0; 64], [0; 64]);
+    let size = rustix::fs::listxattr(from, &mut names)?;
+    for name in names[..size].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        let size = rustix::fs::getxattr(from, name, &mut value)?;
+        rustix::fs::setxattr(to, name, &value[..size], XattrFlags::empty())?;
+    }
+    Ok(())
+}
+
+/// What `stage` stands for: a directory is filled beside the old one, which it takes after.
+fn stage_directly(twin: &Place, path: &str, entries: &[Staged]) -> io::Result<()> {
+    const SETGID: u32 = 0o2000;
+    let (at, new) = (twin.at(path), twin.at(path).with_file_name("new"));
+    let set_mode = |mode| fs::set_permissions(&new, Permissions::from_mode(mode));
+    fs::create_dir(&new)?;
+    let (made, old) = (new.metadata()?, at.symlink_metadata().ok());
+    let mut mode = made.mode();
+    if let Some(old) = old.as_ref().filter(|old| old.is_dir()) {
+        let gid = if made.mode() & !old.mode() & SETGID != 0 { made.gid() } else { old.gid() };
+        std::os::unix::fs::chown(&new, Some(old.uid()), Some(gid))?;
+        // Those that this user may not read are lost.
+        let _ = copy_xattrs(&at, &new);
+        mode = old.mode() | made.mode() & SETGID;
+    }
+    set_mode(mode | 0o700)?;
+    entries.iter().for_each(|(path, data)| fill_really(&new.join(path), data.as_deref()));
+    set_mode(mode)?;
+    match old {
+        Some(old) if old.is_dir() => remove_tree_directly(twin, path)?,
+        Some(_) => fs::remove_file(&at)?,
+        None => {}
+    }
+    fs::rename(&new, at)
+}
 
 /// What `replace` stands for: a new file that takes over from the old one, wherever a link leads.
 fn replace_directly(twin: &Place, path: &str, data: &[u8]) -> io::Result<()> {
@@ -28,17 +65,9 @@ fn replace_directly(twin: &Place, path: &str, data: &[u8]) -> io::Result<()> {
         _ => return File::create(path).map(drop),
     };
     path = path.canonicalize()?;
-    let (new, mut names, mut value) = (path.with_file_name("new"), [0; 64], [0; 64]);
-    let size = rustix::fs::listxattr(&path, &mut names)?;
-    let mut xattrs = Vec::new();
-    for name in names[..size].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
-        let size = rustix::fs::getxattr(&path, name, &mut value)?;
-        xattrs.push((name, value[..size].to_vec()));
-    }
+    let new = path.with_file_name("new");
     fs::write(&new, data)?;
-    xattrs.iter().try_for_each(|(name, value)| {
-        rustix::fs::setxattr(&new, *name, value, XattrFlags::empty())
-    })?;
+    copy_xattrs(&path, &new).inspect_err(|_| fs::remove_file(&new).unwrap())?;
     std::os::unix::fs::chown(&new, Some(old.uid()), Some(old.gid()))?;
     fs::set_permissions(&new, old.permissions())?;
     fs::rename(&new, path)
@@ -63,7 +92,8 @@ fn directly(twin: &Place, op: &Op) -> io::Result<()> {
             let mut file = File::create_new(twin.at(path))?;
             file.write_all(data).and_then(|()| file.set_permissions(Permissions::from_mode(*mode)))
         }
-        Op::Replace(path, data) => replace_directly(twin, path, data),
+        Op::Stage(path, entries) => stage_directly(twin, path, entries),
+        Op::Replace(path, data) | Op::Stream(path, data) => replace_directly(twin, path, data),
         Op::Write(path, offset, data) => for_writing(path)?.write_all_at(data, *offset),
         Op::Truncate(path, size_bytes) => for_writing(path)?.set_len(*size_bytes),
         Op::Chmod(path, mode) => fs::set_permissions(twin.at(path), Permissions::from_mode(*mode)),
@@ -89,7 +119,7 @@ fn directly(twin: &Place, op: &Op) -> io::Result<()> {
 fn has_one_errno(op: &Op) -> bool {
     match op {
         Op::Rename(old, new) => !old.ends_with('/') && !new.ends_with('/'),
-        _ => !matches!(op, Op::Replace(..) | Op::Rmtree(_)),
+        _ => !matches!(op, Op::Replace(..) | Op::Rmtree(_) | Op::Stage(..) | Op::Stream(..)),
     }
 }
 
@@ -113,10 +143,11 @@ impl Twins {
         let (before, kept) = (self.real.tree(), self.history.len());
         let (mut listing, mut ops) = (before.listing(), Vec::new());
         for _ in 0..self.rng.choice([1, 1, 1, 1, 2, 4]).unwrap() {
-            ops.push(Op::random(&mut self.rng, &listing, &VARIETY));
+            let draw = if ops.is_empty() { Op::random_first } else { Op::random };
+            ops.push(draw(&mut self.rng, &listing, &VARIETY));
             ops[ops.len() - 1].foresee(&mut listing);
         }
-        let result = operation::perform(transaction, &ops);
+        let result = operation::perform(transaction, &ops, &fill_really);
         println!("{}: {:?}", operation::brief(&ops), result.as_ref().map_err(ToString::to_string));
         let refusal =
             result.as_ref().err().map(|error| error.kind()).filter(|&kind| kind != ErrorKind::Io);
@@ -131,8 +162,8 @@ impl Twins {
                 });
                 let failed = self.history.len() - kept;
                 assert_eq!(
-                    result.as_ref().err().map(|error| error.operation()),
-                    expected.as_ref().err().map(|_| Some(failed))
+                    result.as_ref().err().map(|error| error.operation().unwrap_or(0)),
+                    expected.as_ref().err().map(|_| failed)
                 );
                 if let (Err(error), Err(expected), true) =
                     (&result, expected, ops.get(failed).is_some_and(has_one_errno))
@@ -239,14 +270,15 @@ impl Twins {
                 store.close().unwrap();
                 killed_after(&twins.real, options.clone(), |store| {
                     let mut transaction = store.begin().unwrap();
-                    twins.history[kept..]
-                        .chunks(1)
-                        .for_each(|op| operation::perform(&mut transaction, op).unwrap());
+                    twins.history[kept..].chunks(1).for_each(|op| {
+                        operation::perform(&mut transaction, op, &fill_really).unwrap()
+                    });
                     transaction
                 });
                 store = open(&twins.real);
             }
             twins.check_undone(&store, &before);
+            assert_eq!(store.kept().unwrap(), []);
             twins.forget_after(kept);
         }
     }
