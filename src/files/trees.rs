@@ -8,7 +8,6 @@ use std::vec::Vec;
 use super::kept::{self, Kept, to_path};
 use super::operations::batch;
 use super::operations::operation::Operation;
-use super::operations::planner::Planner;
 use super::operations::round::Work;
 use super::paths::directories::Directories;
 use super::paths::resolve::plain;
@@ -37,10 +36,8 @@ impl Transaction {
         let path = path.as_ref();
         let staged = self.work_on_files(false, |work| {
             let scratch = batch::run_one(work, |planner| planner.stage_directory(path))?;
-            let hold = |planner: &mut Planner<'_, '_, '_>| {
-                planner.hold_directory(path, scratch.as_bytes())
-            };
-            batch::run_one(work, hold).map(|staging| work.hand_out(staging))
+            let found = batch::run_one(work, |planner| planner.for_directory(path))?;
+            work.hold_directory(found, scratch.as_bytes()).map(|staging| work.hand_out(staging))
         });
         staged.map_err(|error| error.in_file(bytes(path)))
     }
@@ -51,8 +48,8 @@ impl Transaction {
         let path = path.as_ref();
         let staged = self.work_on_files(false, |work| {
             batch::run_one(work, |planner| planner.lock_to_replace(path))?;
-            batch::run_one(work, |planner| planner.hold_file(path))
-                .map(|staging| work.hand_out(staging))
+            let found = batch::run_one(work, |planner| planner.for_new_contents(path))?;
+            work.hold_file(found).map(|staging| work.hand_out(staging))
         });
         staged.map_err(|error| error.in_file(bytes(path)))
     }

@@ -185,14 +185,18 @@ impl World {
         let (count, now) =
             (self.rng.choice([1, 1, 1, 2, 3, 5]).unwrap(), self.sim.state().machine.now);
         let (mut listing, mut ops) = (Root::read(&self.sim).listing(), Vec::new());
+        // The program that fills a staged tree cannot fail.
+        let capacity_bytes = self.sim.state().plan.capacity_bytes;
+        let has_room =
+            capacity_bytes.is_none_or(|most| self.sim.state().used_bytes() + 4096 < most);
         for _ in 0..count {
-            let draw = if ops.is_empty() { Op::random_first } else { Op::random };
+            let draw = if ops.is_empty() && has_room { Op::random_first } else { Op::random };
             ops.push(draw(&mut self.rng, &listing, &VARIETY));
             ops[ops.len() - 1].foresee(&mut listing);
         }
         match self.rng.u8(..80) {
             0 => ops = self.bulk(),
-            1 | 2 => ops = self.long_way_round(),
+            1 | 2 if !self.script.crashes_everywhere => ops = self.long_way_round(),
             _ => {}
         }
         self.trace(format_args!("  {}", operation::brief(&ops)));

@@ -35,7 +35,7 @@ fn disturbed_upgrade(seed: u64) -> Result<(Sim, Store, Root)> {
     let make = |path: &Path, data| outsider::make(&sim, path, data);
     Host::open(&sim, true);
     make("app".as_ref(), None);
-    ["app/old", "removed"].into_iter().for_each(|path| make(path.as_ref(), Some(b"old")));
+    ["app/old", "removed", "again"].into_iter().for_each(|path| make(path.as_ref(), Some(b"old")));
     sync_all(&sim);
     let (before, store) = (Root::read(&sim), SETTING.open(&sim)?);
     let mut transaction = store.begin()?;
@@ -48,6 +48,7 @@ fn disturbed_upgrade(seed: u64) -> Result<(Sim, Store, Root)> {
     for number in 0..seed % 2 * 9 {
         transaction.create(format!("made/{number}"), b"ours", 0o600)?;
         transaction.create(format!("app/lib/{number}"), b"ours", 0o600)?;
+        transaction.replace("again", &[number as u8])?;
     }
     transaction.unlink("removed")?;
     make("app/cache".as_ref(), None);
@@ -77,6 +78,7 @@ fn judge(sim: &Sim, before: &Root) {
 
 fn undo(store: &Store) -> Result<()> {
     store.settle("app/old")?;
+    store.settle("again")?;
     // It may be stuck, or take a detour.
     let _ = store.settle("made");
     store.set_aside()

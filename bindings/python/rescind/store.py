@@ -23,7 +23,18 @@ from rescind.transaction import Transaction
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-__all__ = ["Counters", "Details", "Durability", "Kept", "Phase", "Recovery", "Store", "Stuck", "Unfinished", "open"]
+__all__ = [
+    "Counters",
+    "Details",
+    "Durability",
+    "Kept",
+    "Phase",
+    "Recovery",
+    "Store",
+    "Stuck",
+    "Unfinished",
+    "open",
+]
 
 Durability = Literal["power", "process"]
 Phase = Literal["open", "prepared", "aborted"]

@@ -75,7 +75,9 @@ class Transaction(Operations[None]):
     the transaction committed, prepared, or was rolled back by a call of `rollback`.
     """
 
-    def __init__(self, root: Root, store: object, timeout: float = 0, label: str | None = None) -> None:
+    def __init__(
+        self, root: Root, store: object, timeout: float = 0, label: str | None = None
+    ) -> None:
         if not isinstance(label, (str, type(None))):
             raise TypeError(f"label must be a str, not {type(label).__name__}")
         encoded_label = c_string(label or "", "label")

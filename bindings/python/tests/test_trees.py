@@ -81,7 +81,9 @@ class Trees(RootTest):
             self.assertLessEqual(details.began, time.time())
             self.assertGreater(self.store.disk_bytes(), details.held_bytes)
         self.assertRaises(TypeError, self.store.begin, label=7)
-        self.assertRaisesRegex((ValueError, rescind.Error), "label", self.store.begin, label="x" * 201)
+        self.assertRaisesRegex(
+            (ValueError, rescind.Error), "label", self.store.begin, label="x" * 201
+        )
         self.assertEqual(self.store.unfinished(), [])
 
     def test_asyncio_has_the_same(self):

@@ -1,8 +1,8 @@
 //! The command line.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -43,33 +43,16 @@ pub enum Command {
     /// ROOT from outside. If a step or the check fails, or a signal comes, all is rolled back.
     Apply(Apply),
     /// Show the unfinished transactions, the stuck paths, what is kept, and the disk in use
-    Status {
-        #[command(flatten)]
-        root: Root,
-    },
+    Status(Root),
     /// List the prepared transactions, oldest first
-    Prepared {
-        #[command(flatten)]
-        root: Root,
-    },
+    Prepared(Root),
     /// List what undo has set aside or abandoned
-    Kept {
-        #[command(flatten)]
-        root: Root,
-    },
+    Kept(Root),
     /// Show an unfinished transaction's records, newest first
-    #[command(allow_missing_positional = true)]
-    Dump {
-        #[command(flatten)]
-        root: Root,
-        #[command(flatten)]
-        name: Name,
-    },
+    #[command(override_usage = "rescind dump [OPTIONS] [ROOT] <TRANSACTION>")]
+    Dump(Name),
     /// Check the checkpoint, the key index and every record
-    Verify {
-        #[command(flatten)]
-        root: Root,
-    },
+    Verify(Root),
     /// Abort what has no decision, and undo its file operations
     Recover {
         #[command(flatten)]
@@ -84,39 +67,22 @@ pub enum Command {
         wait: Wait,
     },
     /// Commit a prepared transaction
-    #[command(allow_missing_positional = true)]
-    Commit {
-        #[command(flatten)]
-        root: Root,
-        #[command(flatten)]
-        name: Name,
-    },
+    #[command(override_usage = "rescind commit [OPTIONS] [ROOT] <TRANSACTION>")]
+    Commit(Name),
     /// Roll a prepared transaction back
-    #[command(allow_missing_positional = true)]
+    #[command(override_usage = "rescind rollback [OPTIONS] [ROOT] <TRANSACTION>")]
     Rollback {
-        #[command(flatten)]
-        root: Root,
         #[command(flatten)]
         name: Name,
         #[command(flatten)]
         wait: Wait,
     },
     /// Give up on undo that keeps failing, and leave what is there now
-    #[command(allow_missing_positional = true)]
-    Abandon {
-        #[command(flatten)]
-        root: Root,
-        /// The stuck path, or a directory above it
-        path: PathBuf,
-    },
+    #[command(override_usage = "rescind abandon [OPTIONS] [ROOT] <PATH>")]
+    Abandon(Place),
     /// Move what is kept back to where it was; whatever is there now is kept in turn
-    #[command(allow_missing_positional = true)]
-    PutBack {
-        #[command(flatten)]
-        root: Root,
-        /// The path that it had, a directory above that, or its location as `kept` shows it
-        path: PathBuf,
-    },
+    #[command(override_usage = "rescind put-back [OPTIONS] [ROOT] <PATH>")]
+    PutBack(Place),
 }
 
 #[derive(Args)]
@@ -190,28 +156,66 @@ fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sy
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
+/// ROOT may be left out, and then the first word is the other. Clap's own way of saying so breaks
+/// `ROOT --hex GID`.
+fn split<'w>(first: &'w OsStr, second: &'w Option<OsString>) -> (&'w Path, &'w OsStr) {
+    second.as_deref().map_or((".".as_ref(), first), |second| (first.as_ref(), second))
+}
+
+#[derive(Args)]
+pub struct Place {
+    /// The directory that holds .rescind, or any beneath it [default: .]
+    #[arg(value_name = "ROOT")]
+    first: OsString,
+    /// As `status` shows it, or as the shell knows it; a directory stands for all beneath it
+    #[arg(value_name = "PATH")]
+    second: Option<OsString>,
+}
+
+impl Place {
+    pub fn root(&self) -> &Path {
+        split(&self.first, &self.second).0
+    }
+
+    pub fn path(&self) -> &Path {
+        split(&self.first, &self.second).1.as_ref()
+    }
+}
+
 #[derive(Args)]
 pub struct Name {
-    /// The transaction's GID, or else its xid, as `status` shows them
-    transaction: OsString,
+    /// The directory that holds .rescind, or any beneath it [default: .]
+    #[arg(value_name = "ROOT")]
+    first: OsString,
+    /// Its GID, or else its xid, as `status` shows them
+    #[arg(value_name = "TRANSACTION")]
+    second: Option<OsString>,
     /// It is a GID in hexadecimal, as in the JSON's gid_hex
     #[arg(long)]
     hex: bool,
 }
 
 impl Name {
+    pub fn root(&self) -> &Path {
+        split(&self.first, &self.second).0
+    }
+
+    fn typed(&self) -> &OsStr {
+        split(&self.first, &self.second).1
+    }
+
     pub fn as_gid(&self) -> Vec<u8> {
         if !self.hex {
-            return self.transaction.as_bytes().to_vec();
+            return self.typed().as_bytes().to_vec();
         }
-        hex::decode(self.transaction.as_bytes()).unwrap_or_else(|error| {
+        hex::decode(self.typed().as_bytes()).unwrap_or_else(|error| {
             let message = format!("the GID is not hexadecimal: {error}");
             Arguments::command().error(clap::error::ErrorKind::InvalidValue, message).exit()
         })
     }
 
     pub fn as_xid(&self) -> Option<u64> {
-        self.transaction.to_str().filter(|_| !self.hex)?.parse().ok()
+        self.typed().to_str().filter(|_| !self.hex)?.parse().ok()
     }
 }
 

@@ -14,6 +14,7 @@ mod signals;
 mod undoing;
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command, Root};
@@ -22,24 +23,24 @@ use output::{Failure, Outcome, Output};
 use undoing::Undo;
 
 fn run(out: &mut Output, command: &Command) -> Outcome {
-    let site = |root: &Root| Site::find(&root.root, |_| true);
+    let site = |root: &Path| Site::find(root, |_| true);
     match command {
         Command::Apply(arguments) => apply::apply(out, arguments),
-        Command::Status { root } => look::status(out, &site(root)?),
-        Command::Prepared { root } => look::prepared(out, &site(root)?),
-        Command::Kept { root } => look::kept(out, &site(root)?),
-        Command::Dump { root, name } => look::dump(out, &site(root)?, name),
-        Command::Verify { root } => look::verify(out, &site(root)?),
-        Command::Recover { root, accept_unvouched, set_aside, wait } => {
+        Command::Status(Root { root }) => look::status(out, &site(root)?),
+        Command::Prepared(Root { root }) => look::prepared(out, &site(root)?),
+        Command::Kept(Root { root }) => look::kept(out, &site(root)?),
+        Command::Dump(name) => look::dump(out, &site(name.root())?, name),
+        Command::Verify(Root { root }) => look::verify(out, &site(root)?),
+        Command::Recover { root: Root { root }, accept_unvouched, set_aside, wait } => {
             let undo = if *set_aside { Undo::SettingAside } else { Undo::Plain };
             change::recover(out, &site(root)?, *accept_unvouched, wait.is_wanted().then_some(undo))
         }
-        Command::Commit { root, name } => change::commit(out, &site(root)?, name),
-        Command::Rollback { root, name, wait } => {
-            change::rollback(out, &site(root)?, name, wait.is_wanted())
+        Command::Commit(name) => change::commit(out, &site(name.root())?, name),
+        Command::Rollback { name, wait } => {
+            change::rollback(out, &site(name.root())?, name, wait.is_wanted())
         }
-        Command::Abandon { root, path } => change::abandon(out, &site(root)?, path),
-        Command::PutBack { root, path } => change::put_back(out, &site(root)?, path),
+        Command::Abandon(place) => change::abandon(out, &site(place.root())?, place.path()),
+        Command::PutBack(place) => change::put_back(out, &site(place.root())?, place.path()),
     }
 }
 

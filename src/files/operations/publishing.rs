@@ -11,7 +11,7 @@ use super::names::refuse_mounts;
 use super::planner::Planner;
 use super::round::Work;
 use super::session::Staging;
-use super::staging::{ACCESS_ACL, make_in_hold};
+use super::staging::{ACCESS_ACL, attributes_to_keep, make_in_hold, take_after};
 use super::step::{Action, Keys, Step, move_error};
 use crate::ErrorKind;
 use crate::files::inventory;
@@ -19,7 +19,8 @@ use crate::files::kept::to_path;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Ending, Found, Stop, outside};
 use crate::files::records::inverse::{Identity, Inverse, Likeness};
-use crate::os::disk::{Change, Errno, FileType, Io, Stat};
+use crate::files::root::Root;
+use crate::os::disk::{Change, Errno, Fd, FileType, Io, Stat};
 use crate::os::error::{Error, Result};
 
 const SETGID: u32 = 0o2000;
@@ -28,7 +29,7 @@ const SETID: u32 = 0o6000;
 
 impl Planner<'_, '_, '_> {
     /// The entry that a staged directory would take the place of. A link there is not followed.
-    fn for_directory(&mut self, path: &Path) -> Result<Found, Stop> {
+    pub fn for_directory(&mut self, path: &Path) -> Result<Found, Stop> {
         let found = self.resolve(path, false)?;
         if found.path.is_empty() {
             return Err(outside("the root itself cannot be replaced").into());
@@ -56,64 +57,10 @@ impl Planner<'_, '_, '_> {
         Ok(name)
     }
 
-    /// Moves that directory to the hold, and has it take after the one that it will replace.
-    pub fn hold_directory(&mut self, path: &Path, scratch: &[u8]) -> Result<Staging, Stop> {
-        let (root, found) = (self.root, self.for_directory(path)?);
-        let held = self.session.new_held_tree(root, self.guard.writer.xid())?;
-        let (disk, hold, name) = (&root.disk, held.directory.fd, held.name());
-        disk.change(hold, name, Change::MoveFrom(found.parent.fd, scratch)).map_err(move_error)?;
-        // Or a power cut could leave it under its scratch name, and full.
-        self.session.unsynced.add_directory(root, &found.parent)?;
-        self.session.unsynced.sync(root)?;
-        let mut modes = None;
-        if let Some(old) = found.stat.filter(|_| found.is_directory()) {
-            let new = disk.stat(hold, name)?;
-            let change = |change| match disk.change(hold, name, change) {
-                // Whoever may replace another's directory gets one of their own.
-                Err(Errno::PERM) => Ok(()),
-                changed => changed,
-            };
-            let inherits_group = new.mode & !old.mode & SETGID != 0;
-            change(Change::Owner(u32::MAX, if inherits_group { new.gid } else { old.gid }))?;
-            change(Change::Owner(old.uid, u32::MAX))?;
-            let attributes = match self.attributes_to_keep(&found) {
-                Err(Errno::ACCESS) => Default::default(),
-                attributes => attributes?,
-            };
-            match change(Change::RemoveXattr(ACCESS_ACL)) {
-                Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
-                failed => failed?,
-            }
-            attributes
-                .iter()
-                .try_for_each(|(name, value)| change(Change::SetXattr(name, value)))?;
-            let wanted = old.mode | new.mode & SETGID;
-            change(Change::Mode(wanted | 0o700))?;
-            modes = Some((wanted | 0o700, wanted));
-        }
-        Ok(Staging { held, target: found.path, is_directory: true, modes, last_mode: None })
-    }
-
     /// Takes the file that a staged one will replace, or its name.
     pub fn lock_to_replace(&mut self, path: &Path) -> Result<(), Stop> {
         let found = self.for_new_contents(path)?;
         self.take(found)
-    }
-
-    /// Makes an empty file in the hold, which takes after the one that it will replace.
-    pub fn hold_file(&mut self, path: &Path) -> Result<Staging, Stop> {
-        let (found, held) = (self.for_new_contents(path)?, self.new_held()?);
-        let disk = &self.root.disk;
-        let build = || -> Io<Option<(u32, u32)>> {
-            let file = make_in_hold(self.root, &found, &held, 0o666)?;
-            let Some(old) = found.stat else { return Ok(None) };
-            let (attributes, new) = (self.attributes_to_keep(&found)?, disk.stat(file.fd, b"")?);
-            self.take_after(&old, &attributes, &file, &new)?;
-            let given = old.mode & !SETID | 0o600;
-            disk.change(file.fd, b"", Change::Mode(given)).map(|()| Some((given, old.mode)))
-        };
-        let modes = build().map_err(move_error)?;
-        Ok(Staging { held, target: found.path, is_directory: false, modes, last_mode: None })
     }
 
     /// The swap, or once that is made the mode that would have prevented it.
@@ -200,7 +147,70 @@ impl Planner<'_, '_, '_> {
     }
 }
 
+/// Gives a new directory the owner and attributes of the one at `found`. Returns the mode that it has
+/// now, and the one that it is to have.
+fn take_after_directory(
+    root: &Root,
+    found: &Found,
+    old: &Stat,
+    (hold, name): (Fd, &[u8]),
+) -> Io<(u32, u32)> {
+    let new = root.disk.stat(hold, name)?;
+    let change = |change| match root.disk.change(hold, name, change) {
+        // Whoever may replace another's directory gets one of their own.
+        Err(Errno::PERM) => Ok(()),
+        changed => changed,
+    };
+    let inherits_group = new.mode & !old.mode & SETGID != 0;
+    change(Change::Owner(u32::MAX, if inherits_group { new.gid } else { old.gid }))?;
+    change(Change::Owner(old.uid, u32::MAX))?;
+    let attributes = match attributes_to_keep(root, found) {
+        Err(Errno::ACCESS) => Default::default(),
+        attributes => attributes?,
+    };
+    match change(Change::RemoveXattr(ACCESS_ACL)) {
+        Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
+        failed => failed?,
+    }
+    attributes.iter().try_for_each(|(name, value)| change(Change::SetXattr(name, value)))?;
+    let wanted = old.mode | new.mode & SETGID;
+    change(Change::Mode(wanted | 0o700)).map(|()| (wanted | 0o700, wanted))
+}
+
+/// These make their changes at once, and so are no part of a plan, which may be made again.
 impl Work<'_> {
+    /// Moves the directory that `stage_directory` made to the hold.
+    pub fn hold_directory(&mut self, found: Found, scratch: &[u8]) -> Result<Staging> {
+        let root = self.site.root;
+        let held = self.session.new_held_tree(root, self.writer.xid())?;
+        let (disk, hold, name) = (&root.disk, held.directory.fd, held.name());
+        disk.change(hold, name, Change::MoveFrom(found.parent.fd, scratch)).map_err(move_error)?;
+        // Or a power cut could leave it under its scratch name, and full.
+        self.session.unsynced.add_directory(root, &found.parent)?;
+        self.session.unsynced.sync(root)?;
+        let old = found.stat.filter(|_| found.is_directory());
+        let modes =
+            old.map(|old| take_after_directory(root, &found, &old, (hold, name))).transpose();
+        let modes = modes.map_err(|errno| Error::io(errno, ""))?;
+        Ok(Staging { held, target: found.path, is_directory: true, modes, last_mode: None })
+    }
+
+    /// Makes an empty file in the hold, which takes after the one that it will replace.
+    pub fn hold_file(&mut self, found: Found) -> Result<Staging> {
+        let root = self.site.root;
+        let (disk, held) = (&root.disk, self.session.new_held(root, self.writer.xid())?);
+        let build = || -> Io<Option<(u32, u32)>> {
+            let file = make_in_hold(root, &found, &held, 0o666)?;
+            let Some(old) = found.stat else { return Ok(None) };
+            let (attributes, new) = (attributes_to_keep(root, &found)?, disk.stat(file.fd, b"")?);
+            take_after(root, &old, &attributes, &file, &new)?;
+            let given = old.mode & !SETID | 0o600;
+            disk.change(file.fd, b"", Change::Mode(given)).map(|()| Some((given, old.mode)))
+        };
+        let modes = build().map_err(move_error)?;
+        Ok(Staging { held, target: found.path, is_directory: false, modes, last_mode: None })
+    }
+
     /// Remembers what was staged, and gives its absolute path.
     pub fn hand_out(&mut self, staging: Staging) -> PathBuf {
         let location = self.site.root.absolute(&staging.held.path);

@@ -32,6 +32,47 @@ pub(super) fn make_in_hold(root: &Root, found: &Found, held: &Held, mode: u32) -
     }
 }
 
+/// New contents do not keep capabilities, as after any write. The ACL goes last, since it may
+/// take away the permission that setting the others needs.
+pub(super) fn attributes_to_keep(root: &Root, found: &Found) -> Io<Attributes> {
+    let (disk, dir, name) = (&root.disk, found.parent.fd, found.name());
+    let names = match found.stat.map(|_| disk.xattr(dir, name, None)) {
+        None | Some(Err(Errno::OPNOTSUPP)) => return Ok(Attributes::new()),
+        Some(names) => names?,
+    };
+    let mut attributes = Attributes::new();
+    for attribute in names
+        .split(|&byte| byte == 0)
+        .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
+    {
+        match disk.xattr(dir, name, Some(attribute)) {
+            Err(Errno::NODATA) => {}
+            value => attributes.push((attribute.to_vec(), value?)),
+        }
+    }
+    attributes.sort_by_key(|(attribute, _)| attribute == ACCESS_ACL);
+    Ok(attributes)
+}
+
+/// Gives a new file the owner and attributes of the one that it replaces.
+pub(super) fn take_after(
+    root: &Root,
+    old: &Stat,
+    attributes: &Attributes,
+    file: &File,
+    new: &Stat,
+) -> Io<()> {
+    let change = |change| root.disk.change(file.fd, b"", change);
+    if (old.uid, old.gid) != (new.uid, new.gid) {
+        change(Change::Owner(old.uid, old.gid))?;
+    }
+    match change(Change::RemoveXattr(ACCESS_ACL)) {
+        Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
+        failed => failed?,
+    }
+    attributes.iter().try_for_each(|(name, value)| change(Change::SetXattr(name, value)))
+}
+
 impl<'r> Planner<'_, 'r, '_> {
     pub fn place_staged(&mut self, mut found: Found) -> Result<(), Stop> {
         let mut old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
@@ -90,30 +131,8 @@ impl<'r> Planner<'_, 'r, '_> {
         let Some(staged) = &self.plan.staged else { return Ok(None) };
         let is_current = staged.built_for == (found.parent.key, found.stat)
             && (staged.releases == self.root.store.releases()
-                || staged.attributes == self.attributes_to_keep(found)?);
+                || staged.attributes == attributes_to_keep(self.root, found)?);
         Ok(self.plan.staged.take().filter(|_| is_current))
-    }
-
-    /// New contents do not keep capabilities, as after any write. The ACL goes last, since it may
-    /// take away the permission that setting the others needs.
-    pub(super) fn attributes_to_keep(&self, found: &Found) -> Io<Attributes> {
-        let (disk, dir, name) = (&self.root.disk, found.parent.fd, found.name());
-        let names = match found.stat.map(|_| disk.xattr(dir, name, None)) {
-            None | Some(Err(Errno::OPNOTSUPP)) => return Ok(Attributes::new()),
-            Some(names) => names?,
-        };
-        let mut attributes = Attributes::new();
-        for attribute in names
-            .split(|&byte| byte == 0)
-            .filter(|&attribute| !attribute.is_empty() && attribute != CAPABILITIES)
-        {
-            match disk.xattr(dir, name, Some(attribute)) {
-                Err(Errno::NODATA) => {}
-                value => attributes.push((attribute.to_vec(), value?)),
-            }
-        }
-        attributes.sort_by_key(|(attribute, _)| attribute == ACCESS_ACL);
-        Ok(attributes)
     }
 
     /// Builds the file that `Stop::Stage` asked for.
@@ -131,7 +150,7 @@ impl<'r> Planner<'_, 'r, '_> {
         let (root, file) = (self.root, Unlogged::new(self.root, self.new_held()?));
         let (disk, hold, name) = (&root.disk, file.held.directory.fd, file.held.name());
         let releases = root.store.releases();
-        let attributes = match self.attributes_to_keep(&found) {
+        let attributes = match attributes_to_keep(self.root, &found) {
             // Another transaction has just moved it, which planning again will find.
             Err(Errno::NOENT) if disk.stat(found.parent.fd, found.name()).is_err() => return Ok(()),
             attributes => attributes.map_err(move_error)?,
@@ -140,7 +159,7 @@ impl<'r> Planner<'_, 'r, '_> {
             let file = make_in_hold(root, &found, &file.held, mode.map_or(0o666, |_| 0o600))?;
             disk.write(file.fd, 0, data)?;
             let stat = disk.stat(file.fd, b"")?;
-            found.stat.map_or(Ok(()), |old| self.take_after(&old, &attributes, &file, &stat))?;
+            found.stat.map_or(Ok(()), |old| take_after(root, &old, &attributes, &file, &stat))?;
             mode.map_or(Ok(()), |mode| disk.change(file.fd, b"", Change::Mode(mode)))?;
             Ok((Identity::of(&**disk, file.fd, b"", &stat), stat))
         };
@@ -157,24 +176,5 @@ impl<'r> Planner<'_, 'r, '_> {
             releases,
         });
         Ok(())
-    }
-
-    /// Gives a new file the owner and attributes of the one that it replaces.
-    pub(super) fn take_after(
-        &self,
-        old: &Stat,
-        attributes: &Attributes,
-        file: &File,
-        new: &Stat,
-    ) -> Io<()> {
-        let change = |change| self.root.disk.change(file.fd, b"", change);
-        if (old.uid, old.gid) != (new.uid, new.gid) {
-            change(Change::Owner(old.uid, old.gid))?;
-        }
-        match change(Change::RemoveXattr(ACCESS_ACL)) {
-            Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
-            failed => failed?,
-        }
-        attributes.iter().try_for_each(|(name, value)| change(Change::SetXattr(name, value)))
     }
 }

@@ -59,14 +59,17 @@ impl<'a> Entry<'a> {
     }
 
     /// Up to so many of the names in a directory, each after a slash.
-    fn contents(&self, root: &Root, most: usize) -> Vec<Vec<u8>> {
+    fn contents(&self, root: &Root, most: usize) -> Io<Vec<Vec<u8>>> {
         let mut names = Vec::new();
-        // One that cannot be listed is found out when it is removed.
-        let _ = root.disk.list(self.parent.fd, self.name, &mut |name| {
+        let listed = root.disk.list(self.parent.fd, self.name, &mut |name| {
             names.push([b"/", name].concat());
             names.len() < most
         });
-        names
+        match listed {
+            // What this user may not list is found out when it is removed.
+            Ok(()) | Err(Errno::ACCESS | Errno::NOTDIR | Errno::LOOP) => Ok(names),
+            Err(errno) => Err(errno),
+        }
     }
 
     fn change(&self, root: &Root, change: Change<'_>) -> Io<()> {
@@ -175,7 +178,8 @@ impl<'a> Obstacle<'a> {
         let mut entries =
             inverse.places().iter().map(|place| Entry::at(root, directories, place).ok());
         let (first, second) = (entries.next()??, entries.next().flatten());
-        let is_full = |entry: &Entry<'_>| !entry.contents(root, 1).is_empty();
+        let is_full =
+            |entry: &Entry<'_>| entry.contents(root, 1).is_ok_and(|names| !names.is_empty());
         let (entry, is_within) = match (inverse, second) {
             (Inverse::Scratch(_), _) if is_full(&first) => (first, true),
             (Inverse::Move(_, moved), Some(to)) => match to.holds(root, moved) {
@@ -202,7 +206,11 @@ impl<'a> Obstacle<'a> {
         unsynced: &mut Unsynced,
     ) -> Result<()> {
         let Entry { parent, name, path, .. } = &self.entry;
-        let items = if self.is_within { self.entry.contents(root, usize::MAX) } else { Vec::new() };
+        let items = if self.is_within {
+            self.entry.contents(root, usize::MAX).map_err(failed)?
+        } else {
+            Vec::new()
+        };
         let items = if items.is_empty() { std::vec![Vec::new()] } else { items };
         unsynced.add_directory(root, &*keeper.keep((parent.fd, name), path, &items)?)
     }
@@ -243,7 +251,7 @@ fn move_back(
     }
     if identity.is_new && identity.is_directory && !identity.is_staged {
         const NAMED: usize = 3;
-        let theirs = to.contents(root, NAMED + 1);
+        let theirs = to.contents(root, NAMED + 1).map_err(failed)?;
         let named = theirs.iter().take(NAMED).map(|name| to_path(&[to.path, name].concat()));
         let named: Vec<_> = named.map(|path| std::format!("{path:?}")).collect();
         if !named.is_empty() {
