@@ -24,6 +24,7 @@ bench: $(addprefix build/bench/,$(BENCHES))
 	@for bench in $^; do $$bench || exit 1; done
 
 build/bench/files: | build/bench/fs-transaction
+build/bench/trees: | build/bin/rescind
 
 build/bench/fs-transaction: benches/fs_transaction/Cargo.toml benches/fs_transaction/src/main.rs
 	$(CARGO) build --quiet --release --manifest-path $< --target-dir $(CARGO_TARGET_DIR)/peer
