@@ -140,7 +140,7 @@ impl Hold {
         self.names_used = self.names_used.max(LOOSE);
     }
 
-    /// Notes that the transaction itself changes a file in a tree that it has published. If the note
+    /// Notes that the transaction itself changes a file, after it has published a tree. If the note
     /// is lost, a rollback only keeps that file needlessly.
     pub fn note_touched(&mut self, root: &Root, inode: u64) {
         let Some(hold) = &self.directory else { return };

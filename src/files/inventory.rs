@@ -23,7 +23,7 @@ use crate::os::memory;
 /// After a tree's name in the hold: its inventory, and its own name once it has been taken back.
 pub(crate) const LIST: &[u8] = b".list";
 pub(crate) const UNDONE: &[u8] = b".undone";
-/// The inodes in published trees that the transaction went on to change itself.
+/// The inodes that the transaction changed itself, after it had published a tree.
 pub(crate) const TOUCHED: &[u8] = b"touched";
 
 /// The coarsest clock that a file system has.

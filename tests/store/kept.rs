@@ -170,6 +170,17 @@ fn a_staged_tree_that_another_program_has_replaced_or_removed_still_goes_back() 
 }
 
 #[test]
+fn the_transactions_own_change_is_not_kept_even_if_it_had_moved_the_file_out() {
+    let place = Place::new();
+    let store = place.open();
+    let mut transaction = store.begin().unwrap();
+    upgrade(&mut transaction, "app", &["lib/file"], "new");
+    transaction.rename("app/lib", "lib").and(transaction.truncate("lib/file", 1)).unwrap();
+    transaction.rollback(true).unwrap();
+    assert_eq!(store.kept().unwrap(), []);
+}
+
+#[test]
 fn what_release_0_1_kept_is_listed_but_has_no_path_to_go_back_to() {
     let place = Place::new();
     let store = place.open();

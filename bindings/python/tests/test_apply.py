@@ -112,6 +112,11 @@ class Apply(RootTest):
         self.assertIn("could not be run", self.apply("--remove", "etc", "--", "/", status=1))
         self.assert_nothing_is_left()
 
+    def test_a_long_list_of_kept_files_is_cut_short(self):
+        check = ("touch", *(self.root / f"etc/{name}" for name in [*range(30), "no/such"]))
+        complaint = self.apply("--put", self.new, "etc", "--", *check, status=1).splitlines()
+        self.assertEqual(complaint[12:], ["rescind: 20 more are kept: `rescind kept` lists them"])
+
     def test_a_signal_rolls_back_and_stops_the_check(self):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             running = self.start_with_a_slow_check()
@@ -136,6 +141,9 @@ class Apply(RootTest):
         (self.root / "etc/log").touch()
         printed = subprocess.check_output(["rescind", "rollback", self.root, "v2"], text=True)
         self.assertIn('"etc/log" is kept as', printed)
+        self.apply("--remove", "data", "--prepare", "v3")
+        (self.root / "data").touch()
+        subprocess.check_output(["rescind", "rollback", self.root, "v3", "--set-aside"])
         self.assert_nothing_is_left()
 
     def test_a_dry_run_changes_and_runs_nothing(self):

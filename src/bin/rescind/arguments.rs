@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::undoing::Undo;
+
 /// Changes files as one transaction, and looks at, recovers and decides the transactions of a store.
 ///
 /// status, prepared, kept, dump and verify change nothing. Exit status: 0 on success, 1 on failure,
@@ -60,9 +62,6 @@ pub enum Command {
         /// Go on although the machine restarted while the store was in use at process durability
         #[arg(long)]
         accept_unvouched: bool,
-        /// Move other programs' files out of undo's way, and keep them
-        #[arg(long, conflicts_with = "no_wait")]
-        set_aside: bool,
         #[command(flatten)]
         wait: Wait,
     },
@@ -224,10 +223,13 @@ pub struct Wait {
     /// Return before the files are restored; whoever next opens the store settles them
     #[arg(long)]
     no_wait: bool,
+    /// Move other programs' files out of undo's way, and keep them
+    #[arg(long, conflicts_with = "no_wait")]
+    set_aside: bool,
 }
 
 impl Wait {
-    pub fn is_wanted(&self) -> bool {
-        !self.no_wait
+    pub fn undo(&self) -> Option<Undo> {
+        (!self.no_wait).then_some(if self.set_aside { Undo::SettingAside } else { Undo::Plain })
     }
 }

@@ -12,7 +12,7 @@ use crate::finding::{Site, find_transaction};
 use crate::output::{
     Failure, Outcome, Output, add_bytes, add_path, counted, describe_kept, quoted,
 };
-use crate::undoing::{Keeping, Undo, drain, explain};
+use crate::undoing::{Keeping, Undo, abridged, drain, explain};
 
 fn describe(found: &Recovery) -> String {
     format!(
@@ -61,7 +61,7 @@ pub fn recover(
         "kept": kept,
     });
     let summary = format!("{}\nundid {}{rest}", describe(&found), counted(applied, "record"));
-    out.print([vec![summary], kept_lines].concat().join("\n"), &json)
+    out.print([vec![summary], abridged(kept_lines)].concat().join("\n"), &json)
 }
 
 /// The GID to decide by. If there is no such transaction, the store will say so.
@@ -88,11 +88,17 @@ pub fn commit(out: &mut Output, site: &Site, name: &Name) -> Outcome {
     decided(out, store, "committed", &gid, None)
 }
 
-pub fn rollback(out: &mut Output, site: &Site, name: &Name, wait: bool) -> Outcome {
+pub fn rollback(out: &mut Output, site: &Site, name: &Name, undo: Option<Undo>) -> Outcome {
     let store = site.open(Access::Existing, false)?;
     let gid = gid_to_decide(&store, name)?;
-    let keeping = wait.then(|| Keeping::watch(&store)).transpose()?;
-    match store.rollback_prepared(&gid, wait) {
+    let keeping = undo.map(|_| Keeping::watch(&store)).transpose()?;
+    let rolled_back = match store.rollback_prepared(&gid, undo.is_some()) {
+        Err(error) if error.kind() == ErrorKind::Unrestored && undo == Some(Undo::SettingAside) => {
+            store.set_aside()
+        }
+        rolled_back => rolled_back,
+    };
+    match rolled_back {
         Err(error) if error.kind() != ErrorKind::UndoPending => Err(explain(&store, error)),
         _ => decided(out, store, "rolled back", &gid, keeping),
     }

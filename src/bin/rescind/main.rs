@@ -20,7 +20,6 @@ use std::process::ExitCode;
 use arguments::{Arguments, Command, Root};
 use finding::Site;
 use output::{Failure, Outcome, Output};
-use undoing::Undo;
 
 fn run(out: &mut Output, command: &Command) -> Outcome {
     let site = |root: &Path| Site::find(root, |_| true);
@@ -31,13 +30,12 @@ fn run(out: &mut Output, command: &Command) -> Outcome {
         Command::Kept(Root { root }) => look::kept(out, &site(root)?),
         Command::Dump(name) => look::dump(out, &site(name.root())?, name),
         Command::Verify(Root { root }) => look::verify(out, &site(root)?),
-        Command::Recover { root: Root { root }, accept_unvouched, set_aside, wait } => {
-            let undo = if *set_aside { Undo::SettingAside } else { Undo::Plain };
-            change::recover(out, &site(root)?, *accept_unvouched, wait.is_wanted().then_some(undo))
+        Command::Recover { root: Root { root }, accept_unvouched, wait } => {
+            change::recover(out, &site(root)?, *accept_unvouched, wait.undo())
         }
         Command::Commit(name) => change::commit(out, &site(name.root())?, name),
         Command::Rollback { name, wait } => {
-            change::rollback(out, &site(name.root())?, name, wait.is_wanted())
+            change::rollback(out, &site(name.root())?, name, wait.undo())
         }
         Command::Abandon(place) => change::abandon(out, &site(place.root())?, place.path()),
         Command::PutBack(place) => change::put_back(out, &site(place.root())?, place.path()),

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::output::{Failure, describe_kept, progress_bar};
 
 const STEP_RECORDS: usize = 1024;
+const MOST_LISTED: usize = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Undo {
@@ -52,6 +53,15 @@ impl Keeping {
         let new = kept.iter().filter(|kept| !self.0.contains(&kept.location));
         let (lines, objects): (Vec<_>, Vec<_>) = new.map(describe_kept).unzip();
         json["kept"] = objects.into();
-        Ok(lines)
+        Ok(abridged(lines))
     }
+}
+
+/// A health check may leave hundreds of caches, which would bury the outcome.
+pub fn abridged(mut kept: Vec<String>) -> Vec<String> {
+    if kept.len() > MOST_LISTED + 1 {
+        let more = kept.drain(MOST_LISTED..).count();
+        kept.push(format!("{more} more are kept: `rescind kept` lists them"));
+    }
+    kept
 }

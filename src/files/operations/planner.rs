@@ -155,7 +155,8 @@ impl Planner<'_, '_, '_> {
         if keys::inode(root, &stat) != key {
             return Err(Stop::Round);
         }
-        if stat.file_type != FileType::Directory && self.session.is_in_published_tree(found) {
+        // Wherever it is now, it may have come from such a tree.
+        if stat.file_type != FileType::Directory && !self.session.published.is_empty() {
             self.session.hold.note_touched(root, stat.inode);
         }
         Ok((Identity::of(&*root.disk, found.parent.fd, found.name(), &stat), key))
