@@ -27,6 +27,8 @@ CHECKSUM = (
 )
 ROW = "WITH new AS (INSERT INTO files DEFAULT VALUES RETURNING id)"
 DURABLE: Settings = {"fsync": "on", "rescind_files.durability": "power"}
+# As on a server that has run for a while, WAL goes into old segments, which need no zeroing.
+RECYCLING: Settings = {**DURABLE, "wal_keep_size": 0, "min_wal_size": "1GB"}
 SAMPLE_SECONDS = 0.05
 
 
@@ -37,6 +39,20 @@ def with_a_row(call: str, kilobytes: int) -> str:
 
 def new_file(kilobytes: int) -> str:
     return with_a_row("create('file' || id, {})", kilobytes)
+
+
+def move(old: str, new: str) -> str:
+    return f"{ROW} SELECT rescind.rename('{old}' || :client_id, '{new}' || :client_id) FROM new;\n"
+
+
+# In the last three, each of a client's transactions depends on its last.
+LAG_SCRIPTS = {
+    "8 clients make files of 1 KB": new_file(1),
+    "8 clients make files of 100 KB": new_file(100),
+    "8 clients each replace one file of 1 KB": with_a_row("replace('of' || :client_id, {})", 1),
+    "8 clients each add 1 KB to one file": with_a_row("write('of' || :client_id, id * 1024, {})", 1),
+    "8 clients each move one file to and fro": move("of", "to") + move("to", "of"),
+}
 
 
 def primary_in(sandbox: Sandbox, major: int, settings: Settings) -> Server:
@@ -79,7 +95,7 @@ def commits(options: Options) -> None:
             done = {"off": 0, "on": 0}
             servers = {
                 setting: primary_in(
-                    sandbox, options.major, {**DURABLE, "rescind_files.replicate": setting}
+                    sandbox, options.major, {**RECYCLING, "rescind_files.replicate": setting}
                 )
                 for setting in done
             }
@@ -119,16 +135,13 @@ def wait_for_files(standby: Server, primary: Server) -> None:
 
 def lag(options: Options) -> None:
     seconds = options.seconds * options.rounds
-    columns = ("commits/s", "first third", "last third", "worst", "caught up in")
+    columns = ("scripts/s", "first third", "last third", "worst", "caught up in")
     print(f"{f'The lag of the files, over {seconds} s':<46}", *(f"{x:>15}" for x in columns))
-    for work, script in {
-        "8 clients make files of 1 KB": new_file(1),
-        "8 clients make files of 100 KB": new_file(100),
-        "8 clients each replace one file of 1 KB": with_a_row("replace('of' || :client_id, {})", 1),
-    }.items():
+    for work, script in LAG_SCRIPTS.items():
         with Sandbox() as sandbox:
             primary = primary_in(sandbox, options.major, DURABLE)
             standby = standby_of(primary)
+            primary.sql("SELECT rescind.create('of' || n) FROM generate_series(0, 7) n")
             pgbench = start_clients(primary, script, 8, seconds)
             lags = lags_during(pgbench, primary, standby)
             catching_up = timed(wait_for_files, standby, primary)

@@ -1,6 +1,7 @@
 /* Making the changes of many streams in one store transaction.
  * Changes are sorted into waves. Those of one wave have nothing to do with each other, so they share
- * their syncs, and afterwards each path must be just as the primary left it. */
+ * their syncs, and afterwards each path must be just as the primary left it. A run of writes to one
+ * file also shares a wave, and of a run of replacements only the last is made. */
 #include "replication.h"
 
 #include <fcntl.h>
@@ -24,11 +25,15 @@
 typedef struct {
     Change change;
     uint32 wave, number;
+    /* A later change of its wave has the same path. */
+    bool is_continued;
 } Step;
 
 /* The last waves that work on a path, and beneath it. */
 typedef struct {
     uint16 at, beneath;
+    /* The number of the last step with such a path. */
+    uint16 step;
     /* A file with other names may have come here. */
     bool may_gain_alias;
 } Slot;
@@ -97,6 +102,17 @@ static bool needs_own_wave(const Change *change, Slot demands) {
              status.st_nlink > 1));
 }
 
+/* The step that this change repeats, if nothing that it depends on has come since. */
+static Step *repeated_step(const Change *change, Slot demands) {
+    Step *last = &steps[demands.step];
+    uint8 kind = change->header.kind;
+    bool repeats = (kind == RESCIND_FILE_REPLACE || kind == RESCIND_FILE_WRITE) && demands.step < step_count &&
+                   last->wave == demands.at && last->wave > barrier && last->change.header.kind == kind &&
+                   strcmp(last->change.operation.path, change->operation.path) == 0;
+
+    return repeats ? last : NULL;
+}
+
 static void schedule(const Change *change) {
     const rescind_file_operation *operation = &change->operation;
     bool has_two = has_two_paths(operation->kind);
@@ -105,10 +121,16 @@ static void schedule(const Change *change) {
 
     if (has_two) wave = Max(wave, demands_on(operation->other).at + 1u);
     if (needs_own_wave(change, demands)) barrier = wave = last_wave + 1;
+    Step *repeated = repeated_step(change, demands);
+    if (repeated) {
+        repeated->is_continued = true;
+        wave = repeated->wave;
+    }
+    slot_of(operation->path, strlen(operation->path))->step = step_count;
     occupy(operation->path, wave, has_two);
     if (has_two) occupy(operation->other, wave, operation->kind == RESCIND_FILE_LINK);
     last_wave = Max(last_wave, wave);
-    steps[step_count] = (Step){*change, wave, step_count};
+    steps[step_count] = (Step){*change, wave, step_count, false};
     step_count++;
     step_bytes += change->size_bytes;
 }
@@ -145,10 +167,14 @@ static void apply(const rescind_file_operation *operations, size_t count, mode_t
 
 static void apply_wave(const Step *first, size_t count) {
     static rescind_file_operation operations[MOST_STEPS];
+    size_t needed = 0;
 
-    for (size_t at = 0; at < count; at++) operations[at] = first[at].change.operation;
-    apply(operations, count, first->change.header.umask);
-    for (size_t at = 0; at < count; at++) check_result(&first[at].change);
+    for (const Step *step = first; step < first + count; step++)
+        if (!step->is_continued || step->change.header.kind != RESCIND_FILE_REPLACE)
+            operations[needed++] = step->change.operation;
+    apply(operations, needed, first->change.header.umask);
+    for (const Step *step = first; step < first + count; step++)
+        if (!step->is_continued) check_result(&step->change);
 }
 
 static int compare_steps(const void *left, const void *right) {
