@@ -50,7 +50,9 @@ LAG_SCRIPTS = {
     "8 clients make files of 1 KB": new_file(1),
     "8 clients make files of 100 KB": new_file(100),
     "8 clients each replace one file of 1 KB": with_a_row("replace('of' || :client_id, {})", 1),
-    "8 clients each add 1 KB to one file": with_a_row("write('of' || :client_id, id * 1024, {})", 1),
+    "8 clients each add 1 KB to one file": with_a_row(
+        "write('of' || :client_id, id * 1024, {})", 1
+    ),
     "8 clients each move one file to and fro": move("of", "to") + move("to", "of"),
 }
 

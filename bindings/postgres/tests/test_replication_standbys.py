@@ -26,6 +26,10 @@ def spool(server):
     return os.listdir(server.root / ".rescind/postgres.spool")
 
 
+def spares(server):
+    return list((server.root / ".rescind/postgres.spares").iterdir())
+
+
 class StandbyCase(ReplicationCase):
     def setUp(self):
         super().setUp()
@@ -151,6 +155,42 @@ class ReplayTest(StandbyCase):
             self.assert_same(self.replica)
         self.assertGreater(len(tree(self.replica.root)), 4)
         self.assertNotIn("in a batch", self.replica.log())
+
+    def test_of_a_run_of_replacements_only_the_last_is_written(self):
+        def written_bytes():
+            counts = Path(f"/proc/{follower_of(self.replica)}/io").read_text()
+            return int(re.search(r"wchar: (\d+)", counts)[1])
+
+        step = """SELECT rescind.write('log', {0}, '{0}'),
+            rescind.replace('state', repeat('{0}', 20000)::bytea);"""
+        run = "".join(map(step.format, range(10, 50)))
+        self.sql("SELECT rescind.create('log'), rescind.create('state', 'first', '640')")
+        release, before = self.hold_follower(), written_bytes()
+        try:
+            self.sql(f"""{run} SELECT rescind.link('state', 'kept'), rescind.truncate('log', 3);
+                SELECT rescind.replace('state', 'new'), rescind.rename('state', 'moved'); {run}""")
+            self.replica.catch_up_with(self.server)
+        finally:
+            release()
+        self.assert_same(self.replica)
+        self.assertLess(written_bytes() - before, 80 * 40000 * 2 // 3)
+        self.assertNotIn("in a batch", self.replica.log())
+
+    def test_the_spools_files_are_used_again_and_then_given_back(self):
+        def reuses_a_file():
+            self.sql("SELECT rescind.replace('long', repeat('leftover', 999)::bytea)")
+            self.replica.catch_up_with(self.server)
+            self.eventually(lambda: not spool(self.replica))
+            self.sql("BEGIN; SELECT rescind.replace('short', 'new'); PREPARE TRANSACTION 'p'")
+            self.replica.catch_up_with(self.server)
+            (name,) = spool(self.replica)
+            stream = (self.replica.root / ".rescind/postgres.spool" / name).read_bytes()
+            self.sql("COMMIT PREPARED 'p'")
+            self.assert_same(self.replica)
+            return b"leftover" in stream
+
+        self.eventually(reuses_a_file)
+        self.eventually(lambda: not spool(self.replica) and not spares(self.replica))
 
     def test_a_file_larger_than_a_wal_segment_takes_little_memory(self):
         def peak_mb():
@@ -319,6 +359,7 @@ class TroubleTest(StandbyCase):
         self.replica = self.start(self.backup(root=root))
         self.sql(add("a"))
         self.assert_same(self.replica)
+        self.eventually(lambda: not spool(self.replica) and not spares(self.replica))
         filler = root / ".rescind/filler"
         with self.assertRaises(OSError):
             filler.write_bytes(bytes(32 << 20))

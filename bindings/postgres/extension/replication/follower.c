@@ -114,8 +114,10 @@ static void remove_decided(const Entry *decisions, size_t count, bool has_prepar
 
     for (size_t at = 0; at < count; at++) is_removed = is_removed && remove_entry(STREAM_OF(decisions[at].xid));
     is_removed = is_removed && (!has_prepared || sync_spool_names());
-    for (size_t at = 0; at < count; at++) is_removed = is_removed && remove_entry(decisions[at]);
+    for (size_t at = 0; at < count && is_removed; at++)
+        is_removed = (!has_prepared && keep_as_spare(decisions[at])) || remove_entry(decisions[at]);
     if (!is_removed) refuse_file(ERROR, entry_path(*decisions));
+    offer_spares();
 }
 
 /* Applies the first of the decisions, and as many after it as one batch takes. Returns how many. */
@@ -281,6 +283,12 @@ static bool take_turn(void) {
     return false;
 }
 
+/* Stops as soon as there is other work. */
+static void drop_spares(XLogRecPtr queued) {
+    while (standing->queued == queued && standing->is_redo_over == standing->is_queue_finished && drop_spare())
+        CHECK_FOR_INTERRUPTS();
+}
+
 static void withdraw(int code, Datum unused) {
     standing->follower = NULL;
 }
@@ -309,9 +317,13 @@ void rescind_files_follower(Datum unused) {
         if (has_more || (!is_in_trouble && queued != standing->queued)) continue;
         /* Each commit sets the latch, which must not hurry the next try. */
         if (is_in_trouble) pg_usleep(IDLE_MILLISECONDS * 1000L);
-        WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-                  is_in_trouble ? 1 : standing->is_queue_finished ? 60 * IDLE_MILLISECONDS : IDLE_MILLISECONDS,
-                  PG_WAIT_EXTENSION);
+        bool is_finished = standing->is_queue_finished;
+        if (is_in_trouble || is_finished) {
+            while (drop_spare()) CHECK_FOR_INTERRUPTS();
+        }
+        long timeout = is_in_trouble ? 1 : is_finished ? 60 * IDLE_MILLISECONDS : IDLE_MILLISECONDS;
+        int events = WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH;
+        if (WaitLatch(MyLatch, events, timeout, PG_WAIT_EXTENSION) & WL_TIMEOUT) drop_spares(queued);
     }
 }
 

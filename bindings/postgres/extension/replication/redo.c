@@ -114,6 +114,7 @@ static void spool_piece(const Record *record) {
     Undecided *stream = enter_stream(xid);
     StreamHeader header = {record->header.offset + record->size_bytes, record->header.subject, {0}};
 
+    if (record->header.offset == 0) start_from_spare(xid);
     PERSIST(write_stream(xid, record->bytes, record->size_bytes, sizeof header + record->header.offset));
     if (!(record->header.flags & PIECE_IS_LAST)) return;
     PERSIST(write_stream(xid, &header, offsetof(StreamHeader, prepared), 0));

@@ -96,6 +96,8 @@ typedef struct {
     /* The spool is complete up to `queued`, and the files up to `done`. */
     XLogRecPtr queued, done;
     int64 backlog_bytes;
+    /* Spares are numbered in the order in which they are offered and taken. */
+    uint64 spares_offered, spares_taken;
     /* In this order, after recovery. */
     bool is_redo_over, is_queue_finished, has_judged_wal_end, is_leading;
     Trouble redo_trouble, follower_trouble;
@@ -164,6 +166,14 @@ bool sync_spool(void);
 bool sync_spool_names(void);
 bool sync_whole_root(void);
 int64 weight_in_backlog(uint64 stream_bytes);
+
+/* spares.c. Only the first must succeed, and gives false and errno. */
+bool clear_spares(void);
+bool keep_as_spare(Entry decision);
+void offer_spares(void);
+void start_from_spare(TransactionId xid);
+/* False if there was none. */
+bool drop_spare(void);
 
 /* redo.c */
 void install_redo_hooks(void);
