@@ -267,6 +267,7 @@ class FailoverTest(StandbyCase):
         reader.sql(add("lost"))
         self.assert_agree(self.replica, "a", "lost")
         self.assertEqual((state(self.replica), spool(self.replica)), ("leading", []))
+        self.eventually(lambda: not spares(self.replica))
         self.assert_same(cascade, self.replica)
         self.assertEqual(spool(cascade), [])
 

@@ -280,13 +280,14 @@ static bool take_turn(void) {
     standing->is_queue_finished = true;
     LWLockRelease(standing->lock);
     ConditionVariableBroadcast(&standing->progress);
+    /* A root that was never admitted may be another server's. */
+    if (standing->root.stamp.version != 0) clear_spares();
     return false;
 }
 
 /* Stops as soon as there is other work. */
 static void drop_spares(XLogRecPtr queued) {
-    while (standing->queued == queued && standing->is_redo_over == standing->is_queue_finished && drop_spare())
-        CHECK_FOR_INTERRUPTS();
+    while (standing->queued == queued && !standing->is_redo_over && drop_spare()) CHECK_FOR_INTERRUPTS();
 }
 
 static void withdraw(int code, Datum unused) {
@@ -317,11 +318,8 @@ void rescind_files_follower(Datum unused) {
         if (has_more || (!is_in_trouble && queued != standing->queued)) continue;
         /* Each commit sets the latch, which must not hurry the next try. */
         if (is_in_trouble) pg_usleep(IDLE_MILLISECONDS * 1000L);
-        bool is_finished = standing->is_queue_finished;
-        if (is_in_trouble || is_finished) {
-            while (drop_spare()) CHECK_FOR_INTERRUPTS();
-        }
-        long timeout = is_in_trouble ? 1 : is_finished ? 60 * IDLE_MILLISECONDS : IDLE_MILLISECONDS;
+        while (is_in_trouble && drop_spare()) CHECK_FOR_INTERRUPTS();
+        long timeout = is_in_trouble ? 1 : (standing->is_queue_finished ? 60 : 1) * IDLE_MILLISECONDS;
         int events = WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH;
         if (WaitLatch(MyLatch, events, timeout, PG_WAIT_EXTENSION) & WL_TIMEOUT) drop_spares(queued);
     }

@@ -127,13 +127,13 @@ static void mark_prepared(Undecided *stream, WalPoint point) {
 }
 
 /* The primary has stopped or been replaced, so only its prepared transactions can still commit. */
-static void drop_unprepared(void) {
+static void drop_unprepared(bool (*drop)(Entry stream)) {
     HASH_SEQ_STATUS scan;
 
     hash_seq_init(&scan, undecided_streams());
     for (Undecided *stream; (stream = hash_seq_search(&scan));) {
         if (stream->is_prepared) continue;
-        remove_entry(STREAM_OF(stream->xid));
+        drop(STREAM_OF(stream->xid));
         hash_search(undecided, &stream->xid, HASH_REMOVE, NULL);
     }
 }
@@ -362,7 +362,7 @@ static void follow(XLogReaderState *reader) {
     if (is_ours) follow_record(reader, point, &record);
     if (!is_following()) return;
     if (XLogRecGetRmid(reader) == RM_XACT_ID) follow_transaction(reader, point);
-    if (ends_run) drop_unprepared();
+    if (ends_run) drop_unprepared(remove_entry);
     if (is_checkpoint) follow_checkpoint(reader, point);
     if (!verifies) return;
     LWLockAcquire(standing->lock, LW_EXCLUSIVE);
@@ -395,7 +395,7 @@ void end_redo(void) {
 /* The server calls this only if it replayed something. Otherwise the follower ends the redo. */
 static void clean_up(void) {
     if (wrapped[RM_LOGICALMSG_ID].rm_cleanup) wrapped[RM_LOGICALMSG_ID].rm_cleanup();
-    if (is_following()) drop_unprepared();
+    if (is_following()) drop_unprepared(leave_to_follower);
     end_redo();
 }
 

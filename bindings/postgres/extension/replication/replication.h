@@ -167,8 +167,11 @@ bool sync_spool_names(void);
 bool sync_whole_root(void);
 int64 weight_in_backlog(uint64 stream_bytes);
 
-/* spares.c. Only the first must succeed, and gives false and errno. */
+/* spares.c. The first three give false and errno. */
+bool make_spares(void);
 bool clear_spares(void);
+/* At the end of recovery, which must not wait for a large file's blocks to be freed. */
+bool leave_to_follower(Entry stream);
 bool keep_as_spare(Entry decision);
 void offer_spares(void);
 void start_from_spare(TransactionId xid);

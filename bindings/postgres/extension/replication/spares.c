@@ -21,8 +21,17 @@ static char *spare_path(uint64 number) {
 }
 
 bool clear_spares(void) {
-    if (mkdir(in_root(SPARES), S_IRWXU) == 0) return true;
-    return errno == EEXIST && rmtree(in_root(SPARES), false);
+    return access(in_root(SPARES), F_OK) != 0 || rmtree(in_root(SPARES), false);
+}
+
+bool make_spares(void) {
+    return (mkdir(in_root(SPARES), S_IRWXU) == 0 || errno == EEXIST) && clear_spares();
+}
+
+bool leave_to_follower(Entry stream) {
+    const char *among_spares = psprintf("%s/" SPARES "/lost-%08X", real_root, stream.xid);
+
+    return rename(entry_path(stream), among_spares) == 0 || remove_entry(stream);
 }
 
 bool keep_as_spare(Entry decision) {

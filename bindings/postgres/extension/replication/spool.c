@@ -112,7 +112,7 @@ bool trim_spool(XLogRecPtr after) {
 }
 
 bool make_spool(void) {
-    if (!clear_spares()) return false;
+    if (!make_spares()) return false;
     if (mkdir(in_root(SPOOL), S_IRWXU) != 0) return errno == EEXIST;
     return sync_directory(in_root(".rescind"), LOG);
 }
