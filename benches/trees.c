@@ -317,7 +317,7 @@ static const curve CURVES[] = {
     {"roll back a staged tree of N files, and read a file", false, stage_tree, read_version, 100000},
     {"rmtree of N files, to its return (the forward work)", true, remove_app, NULL, 100000},
     {"roll back N creates in a new directory, and look there", false, create_beneath, look_beneath, 20000},
-    {"roll back N replacements of a file, and read it", false, replace_again, read_file, 10000},
+    {"roll back N replacements of a file, and read it", false, replace_again, read_file, 5000},
 };
 
 /* An argument picks one part: upgrade, stream or flat. */

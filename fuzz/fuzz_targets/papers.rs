@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rescind::store::{Durability, Options, Result, Store};
+use rescind::store::{Durability, Geometry, Options, Result, Store};
 use rescind_fuzz::{edit, number};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -58,7 +58,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let root = outside.path().join("root");
     fs::create_dir(&root).unwrap();
     let options = Options::default().durability(Durability::Process).worker(false);
-    let store = rescind::open(&root, options).unwrap();
+    let geometry = Geometry {
+        segment_bytes: 32 << 10,
+        checkpoint_bytes: 32 << 10,
+        transactions: 8,
+        first_buckets: 4,
+    };
+    let store = rescind::open(&root, options.geometry(geometry)).unwrap();
     work(&store, &root).unwrap();
     let papers = papers(&root);
     let paper = &papers[usize::from(*which) % papers.len()];

@@ -21,8 +21,8 @@ const SETTING: Setting = Setting {
     },
 };
 /// Each holds its own path: new and changed in a staged tree, in a made directory, and at an old name.
-const THEIRS: [&str; 5] =
-    ["app/cache/new", "app/lib/changed", "app/lib/new", "made/new", "removed"];
+const THEIRS: [&str; 6] =
+    ["app/cache/new", "app/lib/changed", "app/lib/new", "app/lib/replaced", "made/new", "removed"];
 
 fn sync_all(sim: &Sim) {
     let disk = sim.reliable();
@@ -41,8 +41,11 @@ fn disturbed_upgrade(seed: u64) -> Result<(Sim, Store, Root)> {
     let mut transaction = store.begin()?;
     let staged = transaction.stage("app")?;
     make(&staged.join("lib"), None);
-    ["lib/changed", "lib/same"].into_iter().for_each(|path| make(&staged.join(path), Some(b"new")));
+    ["lib/changed", "lib/replaced", "lib/same"]
+        .into_iter()
+        .for_each(|path| make(&staged.join(path), Some(b"new")));
     transaction.publish(staged)?;
+    transaction.replace("app/lib/replaced", b"ours")?;
     transaction.mkdir("made", 0o755)?;
     // With this many records, settling takes detours.
     for number in 0..seed % 2 * 9 {

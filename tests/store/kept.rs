@@ -181,6 +181,27 @@ fn the_transactions_own_change_is_not_kept_even_if_it_had_moved_the_file_out() {
 }
 
 #[test]
+fn a_file_that_the_transaction_put_into_a_staged_tree_is_kept_only_if_another_wrote_to_it() {
+    let place = Place::with(&OLD);
+    let (before, store) = (place.tree(), place.open());
+    let mut transaction = store.begin().unwrap();
+    upgrade(&mut transaction, "app", &["replaced"], "new");
+    transaction.create("app/created", b"", 0o600).unwrap();
+    transaction.create("app/ours", b"", 0o600).and(transaction.write("app/ours", 0, b"x")).unwrap();
+    (0..20).for_each(|round| transaction.replace("app/replaced", &[round]).unwrap());
+    let streamed = transaction.stage_file("app/streamed").unwrap();
+    transaction.publish(streamed).unwrap();
+    let theirs = ["app/created", "app/replaced", "app/streamed"];
+    theirs.iter().for_each(|path| fs::write(place.at(path), "theirs").unwrap());
+    transaction.rollback(false).and_then(|()| store.settle("app/m.py")).unwrap();
+    store.drain().unwrap();
+    place.tree().assert_is(&before);
+    assert_eq!(kept_paths(&store), theirs);
+    store.put_back("app").unwrap();
+    assert_eq!(theirs.map(|path| place.read(path)), ["theirs"; 3]);
+}
+
+#[test]
 fn what_release_0_1_kept_is_listed_but_has_no_path_to_go_back_to() {
     let place = Place::new();
     let store = place.open();

@@ -31,6 +31,7 @@ pub(super) struct Staged<'r> {
     pub file: Unlogged<'r>,
     pub identity: Identity,
     pub key: u64,
+    pub fingerprint: u32,
     /// 0 unless it replaces a file.
     pub contents_hash: u64,
     pub built_for: (u64, Option<Stat>),

@@ -19,6 +19,7 @@ use crate::files::kept::to_path;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Ending, Found, Stop, outside};
 use crate::files::records::inverse::{Identity, Inverse, Likeness};
+use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Fd, FileType, Io, Stat};
 use crate::os::error::{Error, Result};
@@ -99,7 +100,9 @@ impl Planner<'_, '_, '_> {
             }
             None => Inverse::Move(places, identity),
         };
-        self.plan.step = Some(Step::new(keys, inverse, Action::Move));
+        let is_file_in_tree = !staging.is_directory && self.session.is_in_published_tree(&found);
+        let flags = if is_file_in_tree { payload::fingerprint(&stat) } else { 0 };
+        self.plan.step = Some(Step { flags, ..Step::new(keys, inverse, Action::Move) });
         self.plan.is_preliminary = staging.last_mode.is_some();
         self.plan.touched.push(found);
         self.session.published.extend(staging.is_directory.then_some(key));

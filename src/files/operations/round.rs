@@ -16,7 +16,7 @@ use crate::files::hold;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::Found;
 use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
-use crate::files::records::payload::{self, HAS_BALLAST, IN_STAGED_TREE};
+use crate::files::records::payload::{self, FINGERPRINT, HAS_BALLAST, IN_STAGED_TREE};
 use crate::files::undo::{restore, undoer};
 use crate::os::disk::{Change, Open};
 use crate::os::error::Result;
@@ -96,7 +96,7 @@ impl<'a> Round<'a> {
             work.session.is_in_published_tree(found) || step.stat.is_some_and(is_the_tree)
         };
         if !work.session.published.is_empty() && entries.iter().all(is_staged) {
-            step.flags = IN_STAGED_TREE;
+            step.flags |= IN_STAGED_TREE;
         }
         let replaces_again = step.inverse()?.replaces_again();
         for found in entries {
@@ -128,7 +128,9 @@ impl<'a> Round<'a> {
             inverse.is_about_directory().then(|| work.writer.head(Family::Files)).transpose()?;
         let covers = |older: &Record<'_>| match (inverse, payload::decode(older)) {
             (Inverse::Value(value), Ok(covering)) => {
+                // A file with a fingerprint must get it back, or it would pass for another's work.
                 only_after.is_none_or(|head| head == older.position())
+                    && (value.contents.is_none() || older.offset() & FINGERPRINT == 0)
                     && value.is_covered_by(&covering)
             }
             _ => false,

@@ -89,7 +89,9 @@ impl<'r> Planner<'_, 'r, '_> {
         let (places, mut keys): (_, Keys) =
             ([staged.file.held.place(), found.place()], smallvec![found.name_key(), staged.key]);
         keys.extend(old.map(|(_, key)| key));
+        let is_in_tree = self.session.is_in_published_tree(&found);
         if let Some((old, key)) = &mut old
+            && !is_in_tree
             && self.was_just_placed(&found, *key)?
         {
             (old.is_new, keys) = (true, smallvec![staged.key, keys::successor(*key)]);
@@ -104,7 +106,8 @@ impl<'r> Planner<'_, 'r, '_> {
                 )
             },
         );
-        self.plan.step = Some(Step::new(keys, inverse, Action::Move));
+        let flags = if is_in_tree { staged.fingerprint } else { 0 };
+        self.plan.step = Some(Step { flags, ..Step::new(keys, inverse, Action::Move) });
         self.plan.staged = Some(staged);
         self.plan.touched.push(found);
         Ok(())
@@ -170,6 +173,7 @@ impl<'r> Planner<'_, 'r, '_> {
             file,
             identity,
             key: keys::inode(root, &stat),
+            fingerprint: payload::fingerprint(&stat),
             contents_hash: found.stat.map_or(0, |_| xxh3_64(data)),
             built_for: (found.parent.key, found.stat),
             attributes,

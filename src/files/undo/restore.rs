@@ -12,6 +12,7 @@ use crate::files::inventory::UNDONE;
 use crate::files::kept::{Keeper, to_path};
 use crate::files::paths::directories::{Directories, Directory};
 use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
+use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Io, Open, Stat};
@@ -166,7 +167,7 @@ pub(super) fn file_at(
     stat.map(|stat| (stat, Identity::of(&*root.disk, parent.fd, name, &stat)))
 }
 
-/// Another program's work that an inverse could succeed without.
+/// Another program's work that an inverse could succeed without, or would destroy.
 pub(super) struct Obstacle<'a> {
     entry: Entry<'a>,
     /// The directory is the transaction's own, and only what it holds is not.
@@ -197,6 +198,21 @@ impl<'a> Obstacle<'a> {
             _ => return None,
         };
         (entry.stat.is_some() && !entry.is_held).then_some(Self { entry, is_within })
+    }
+
+    /// The new file that a record placed, if another program has written to it.
+    pub fn if_changed(
+        root: &Root,
+        directories: &mut Directories,
+        inverse: &Inverse<'a>,
+        fingerprint: u32,
+    ) -> Result<Option<Self>> {
+        let (Some(placed), [_, place]) = (inverse.placed(), inverse.places()) else {
+            return Ok(None);
+        };
+        let entry = Entry::at(root, directories, place)?;
+        let is_changed = entry.stat.is_some_and(|stat| payload::fingerprint(&stat) != fingerprint);
+        Ok((is_changed && entry.holds(root, placed)).then_some(Self { entry, is_within: false }))
     }
 
     pub fn set_aside(

@@ -23,7 +23,7 @@ use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Place};
 use crate::files::records::paged::{Paged, Part};
-use crate::files::records::payload::{self, HAS_BALLAST, IN_STAGED_TREE};
+use crate::files::records::payload::{self, FINGERPRINT, HAS_BALLAST, IN_STAGED_TREE};
 use crate::files::stuck::{self, Remedy, Stuck};
 use crate::files::unsynced::{BULK, Unsynced};
 use crate::os::disk::{Change, Errno};
@@ -632,11 +632,21 @@ impl<'u> Undoer<'u> {
             hold::drop_ballast(root, xid, hold::space_for(contents.bytes.len()));
         }
         let attempt =
-            |Self { site, lease, directories, unsynced, pages, .. }: &mut Self| match inverse {
-                Inverse::Paged(paged) => {
-                    pages.restore(*site, directories, unsynced, paged, lease.is_aborted())
+            |Self { site, lease, directories, unsynced, pages, keeping, .. }: &mut Self| {
+                match inverse {
+                    Inverse::Paged(paged) => {
+                        pages.restore(*site, directories, unsynced, paged, lease.is_aborted())
+                    }
+                    _ => {
+                        if let fingerprint @ 1.. = record.offset() & FINGERPRINT
+                            && let Some(changed) =
+                                Obstacle::if_changed(root, directories, inverse, fingerprint)?
+                        {
+                            changed.set_aside(root, &mut keeping.keeper, unsynced)?;
+                        }
+                        restore::restore(root, directories, unsynced, inverse)
+                    }
                 }
-                _ => restore::restore(root, directories, unsynced, inverse),
             };
         let mut restored = attempt(self);
         if restored.as_ref().is_err_and(is_lack_of_space) {
