@@ -201,8 +201,8 @@ pub unsafe extern "C" fn rescind_pool_cursor_init(
         if first_buffer > end_buffer {
             return Err(Error::argument("the range ends before it begins"));
         }
-        // SAFETY: the caller vouches for its pointer, and the two cursors have one layout.
-        unsafe { output(cursor.cast()) }?.write(Cursor::new(first_buffer..end_buffer));
+        // SAFETY: the caller vouches for its pointer, and any bytes are a cursor.
+        unsafe { in_out(cursor.cast::<Cursor>()) }?.restart(first_buffer, end_buffer);
         Ok(())
     })
 }

@@ -33,8 +33,8 @@ pub struct Cursor {
     pub(super) filled: u32,
     /// How many of the query's relations the index has begun.
     pub(super) relations_begun: u32,
-    /// The stripes in which the current relation has unlisted buffers.
-    pub(super) stripes: u32,
+    /// The buckets of the current relation's spread that are still to be read.
+    pub(super) spread_left: u32,
     reserved: [u32; 5],
     pub(super) held: [u32; HELD_WORDS],
 }
@@ -64,10 +64,18 @@ impl Cursor {
             taken: 0,
             filled: 0,
             relations_begun: 0,
-            stripes: 0,
+            spread_left: 0,
             reserved: [0; 5],
             held: [0; HELD_WORDS],
         }
+    }
+
+    /// As `new`, in place. It leaves `held` alone, since few scans by the index touch much of it.
+    #[cfg(feature = "capi")]
+    #[inline]
+    pub(crate) fn restart(&mut self, first: u32, end: u32) {
+        (self.lines_read, self.stage, self.first, self.end) = (0, stage::NEW, first, end);
+        (self.taken, self.filled, self.relations_begun) = (0, 0, 0);
     }
 
     /// The work so far: about how many cache lines of descriptors and index have been read.

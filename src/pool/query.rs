@@ -5,6 +5,7 @@
 //!    relation is dropped, and nothing if it is only truncated. Other rules fill from the back.
 //! 2. No two rules have the same key; repeated targets keep the lowest first block.
 //! 3. The filter has the bit of every named relation number and of every dropped database.
+//! 4. Targets that fit in a `OneRelation` fill only the header.
 
 use core::slice;
 
@@ -16,7 +17,7 @@ use super::target::{EMPTY_BLOCK, RelationId, Tag, Target};
 use crate::region::{Preamble, Signature};
 use crate::{Error, ErrorKind, Region};
 
-const SIGNATURE: Signature = Signature { magic: *b"rsndQURY", version: 1 };
+const SIGNATURE: Signature = Signature { magic: *b"rsndQURY", version: 2 };
 
 /// At most one unwanted descriptor in this many passes the filter.
 const FILTER_BITS_PER_TARGET: usize = 32;
@@ -53,6 +54,31 @@ pub(super) struct OneRelation {
 }
 
 impl OneRelation {
+    /// Nothing, unless the targets all name one relation, and only its low forks.
+    #[inline]
+    fn of(targets: impl Iterator<Item = Target>, presence: Presence) -> Option<Self> {
+        let (mut id, mut first_blocks) = (None, [EMPTY_BLOCK; DIRECT_FORKS + 1]);
+        for target in targets {
+            let named = match target {
+                Target::Truncate { tablespace, database, relation, fork, first_block } => {
+                    let fork = (fork & presence.fork) as usize;
+                    let lowest = first_blocks[..DIRECT_FORKS].get_mut(fork)?;
+                    *lowest = first_block.min(*lowest);
+                    RelationId::masked(tablespace, database, relation, presence)
+                }
+                Target::DropRelation { tablespace, database, relation } => {
+                    first_blocks.fill(0);
+                    RelationId::masked(tablespace, database, relation, presence)
+                }
+                Target::DropDatabase { .. } => return None,
+            };
+            if *id.get_or_insert(named) != named {
+                return None;
+            }
+        }
+        Some(Self { id: id?, first_blocks })
+    }
+
     #[inline(always)]
     pub fn matches(&self, tag: Tag) -> bool {
         let first_block = self.first_blocks[(tag.fork as usize).min(DIRECT_FORKS)];
@@ -71,7 +97,7 @@ struct Header {
     database_count: u32,
     /// The last database dropped.
     database: u32,
-    has_high_fork: u32,
+    has_rules: u32,
     one: OneRelation,
 }
 
@@ -178,21 +204,25 @@ impl<'a> Query<'a> {
     }
 
     /// `targets` yields at most `target_count`.
+    #[inline]
     pub(crate) fn build(
         mut region: Region<'a>,
         layout: &Layout,
         target_count: usize,
-        targets: impl Iterator<Item = Target>,
+        targets: impl Iterator<Item = Target> + Clone,
     ) -> Result<Self, Error> {
         layout.extent()?;
         let geometry = Geometry::of(target_count)?;
         region.require(geometry.size_bytes())?;
         // SAFETY: the region is ours alone, and was just found large enough.
         let bytes = unsafe { slice::from_raw_parts_mut(region.base(), geometry.size_bytes()) };
-        let mut builder = Builder::over(bytes, geometry).ok_or(ErrorKind::Internal)?;
+        let builder = Builder::over(bytes, geometry).ok_or(ErrorKind::Internal)?;
         builder.header.target_count = target_count as u32;
         builder.header.presence = layout.presence();
-        targets.for_each(|target| builder.add(target));
+        match OneRelation::of(targets.clone(), layout.presence()) {
+            Some(one) => (builder.header.one, builder.header.relation_count) = (one, 1),
+            None => builder.add_all(targets),
+        }
         region.stamp(SIGNATURE, geometry.size_bytes())?;
         Self::view(region)
     }
@@ -251,6 +281,9 @@ impl<'a> Query<'a> {
     /// Each relation that a target names has one number below `relation_count`.
     #[inline]
     pub(super) fn relation(&self, number: u32) -> Option<RelationId> {
+        if let Some(one) = self.one_relation() {
+            return (number == 0).then_some(one.id);
+        }
         let relations = self.rules.get(..self.relation_count() as usize)?;
         Some(relations.get(number as usize)?.key.id)
     }
@@ -269,9 +302,7 @@ impl<'a> Query<'a> {
 
     #[inline]
     pub(super) fn one_relation(&self) -> Option<&'a OneRelation> {
-        let header = self.header;
-        (header.relation_count == 1 && header.database_count == 0 && header.has_high_fork == 0)
-            .then_some(&header.one)
+        (self.header.has_rules == 0).then_some(&self.header.one)
     }
 
     #[inline(always)]
@@ -312,6 +343,7 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    #[inline]
     fn over(bytes: &'a mut [u8], geometry: Geometry) -> Option<Self> {
         let (preamble, rest) = bytes.split_at_mut_checked(size_of::<Preamble>())?;
         let (header, rest) = Header::mut_from_prefix(rest).ok()?;
@@ -320,10 +352,15 @@ impl<'a> Builder<'a> {
         let (filter, _) = <[u32]>::mut_from_prefix_with_elems(rest, geometry.filter_words).ok()?;
         preamble.fill(0);
         header.zero();
-        header.one.first_blocks.fill(EMPTY_BLOCK);
-        slots.fill(0);
-        filter.fill(0);
         Some(Self { header, rules, slots, filter })
+    }
+
+    #[inline(never)]
+    fn add_all(mut self, targets: impl Iterator<Item = Target>) {
+        self.header.has_rules = 1;
+        self.slots.fill(0);
+        self.filter.fill(0);
+        targets.for_each(|target| self.add(target));
     }
 
     fn add(&mut self, target: Target) {
@@ -334,14 +371,9 @@ impl<'a> Builder<'a> {
                 let fork = fork & presence.fork;
                 self.add_relation(id, EMPTY_BLOCK);
                 self.add_rule(Key { kind: FORK, id, fork }, first_block);
-                match self.header.one.first_blocks[..DIRECT_FORKS].get_mut(fork as usize) {
-                    Some(lowest) => *lowest = first_block.min(*lowest),
-                    None => self.header.has_high_fork = 1,
-                }
             }
             Target::DropRelation { tablespace, database, relation } => {
                 self.add_relation(RelationId::masked(tablespace, database, relation, presence), 0);
-                self.header.one.first_blocks.fill(0);
             }
             Target::DropDatabase { database } => {
                 let database = database & presence.database;
@@ -356,7 +388,6 @@ impl<'a> Builder<'a> {
     fn add_relation(&mut self, id: RelationId, first_block: u32) {
         self.add_rule(Key { kind: RELATION, id, fork: 0 }, first_block);
         self.add_to_filter(id.relation);
-        self.header.one.id = id;
     }
 
     fn add_to_filter(&mut self, identifier: u32) {

@@ -42,6 +42,10 @@ impl Pool<'_> {
         out: &mut [u32],
     ) -> Result<usize, Error> {
         query.check(self, out)?;
+        if cursor.stage == stage::NEW {
+            (cursor.next, cursor.taken, cursor.filled) = (cursor.first, 0, 0);
+            cursor.held.fill(0);
+        }
         cursor.enter(stage::PASS)?;
         let nothing_wanted = query.relation_count() == 0 && !query.drops_databases();
         let end = if nothing_wanted { 0 } else { cursor.end.min(self.buffer_count()) };

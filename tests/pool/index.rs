@@ -60,29 +60,39 @@ fn the_cost_follows_the_relation_and_not_the_pool() {
             host.retag(&index, a, tag_b);
             host.retag(&index, b, tag_a);
         }
-        let mut unlucky = 0;
-        for (relation, &pages) in (0..).zip(&sizes).filter(|(_, pages)| **pages <= 100).take(4000) {
+        let (mut unlucky, mut asked) = (0, 0);
+        for (relation, &pages) in (0..).zip(&sizes).take(4000) {
             let lines = lines_to_drop(&host, &index, relation, pages);
-            // A relation that meets a large one with its fingerprint reads one stripe of them.
-            assert!(lines <= u64::from(pages + 64 + buffers / 512), "{lines} for {pages} pages");
-            unlucky += u32::from(lines > u64::from(pages) + 64);
+            if pages <= buffers / 400 {
+                // A relation that shares its home with a larger one pays for that one's spread.
+                unlucky += u32::from(lines > u64::from(2 * pages + 18));
+                asked += 1;
+            } else if pages <= buffers / 16 {
+                assert!(lines <= u64::from(pages + buffers / 25), "{lines} for {pages} pages");
+            }
         }
-        assert!(unlucky <= 2);
-        let pages = sizes[40 + 20];
-        assert!(
-            lines_to_drop(&host, &index, 40 + 20, pages) <= u64::from(buffers / 32 + pages + 64)
-        );
+        assert!(unlucky <= asked / 25, "{unlucky} of {asked}");
     }
 }
 
 #[test]
 fn pools_of_equal_relations_stay_cheap() {
-    for pages in [1, 8, 100] {
-        let host = scattered(&vec![pages; 200_000 / pages as usize]);
-        let index = host.index();
+    for pages in [1, 3, 8, 25, 100, 700] {
+        let relations = 200_000 / pages;
+        let mut host = scattered(&vec![pages; relations as usize]);
+        let (index, random) = (host.index(), &mut Rng::with_seed(3));
+        // Levels never fall, so any creep shows after every buffer has moved a few times.
+        for _ in 0..400_000 {
+            let [a, b] = [(); 2].map(|()| random.u32(..host.tags.len() as u32));
+            let (tag_a, tag_b) = (host.tags[a as usize], host.tags[b as usize]);
+            host.retag(&index, a, tag_b);
+            host.retag(&index, b, tag_a);
+        }
+        let asked = relations.min(2000);
         let lines: u64 =
-            (0..2000).map(|relation| lines_to_drop(&host, &index, relation, pages)).sum();
-        assert!(lines / 2000 <= u64::from(pages) + 36, "{lines} lines for {pages} pages");
+            (0..asked).map(|relation| lines_to_drop(&host, &index, relation, pages)).sum();
+        let each = lines / u64::from(asked);
+        assert!(each <= u64::from(2 * pages + 4), "{each} lines for {pages} pages");
     }
 }
 
@@ -91,13 +101,12 @@ fn a_relation_loaded_in_order_needs_no_fingerprints() {
     let host = Host::postgres((0..100_000).map(|at| [1, 5, at / 100, 0, at % 100]));
     let index = host.index();
     let lines: u64 = (0..1000).map(|relation| lines_to_drop(&host, &index, relation, 100)).sum();
-    assert!(lines / 1000 <= 140, "{lines}");
+    assert!(lines / 1000 <= 160, "{lines}");
 }
 
 #[test]
 fn one_huge_relation_costs_a_pass_and_no_more() {
-    // More than one tally can count, in every stripe.
-    const BUFFERS: u32 = 1_100_000;
+    const BUFFERS: u32 = 300_000;
     let layout = Layout { stride: 20, ..Layout::POSTGRES };
     let mut host = Host::new(layout, (0..BUFFERS).map(|block| [1, 5, 7, 0, block]));
     let index = host.index();
@@ -108,7 +117,7 @@ fn one_huge_relation_costs_a_pass_and_no_more() {
 
     (0..BUFFERS).for_each(|buffer| host.retag(&index, buffer, EMPTY));
     index.verify(&host.pool()).unwrap();
-    assert_eq!(lines_to_drop(&host, &index, 7, 0), 32);
+    assert_eq!(lines_to_drop(&host, &index, 7, 0), 2);
 }
 
 #[test]

@@ -1,35 +1,10 @@
-//! Comparing all the words of a bucket, or all the fingerprints of a run, at once. SSE2 is part of
-//! x86-64, so nothing is chosen at run time.
-
-use super::table::{Bucket, Run, WORDS};
+//! Comparing all the words of a bucket, or all the notes of a run, at once. Each word is read
+//! atomically, but not all at one moment. SSE2 is part of x86-64, so nothing is chosen at run time.
 
 #[cfg(not(all(target_arch = "x86_64", not(loom))))]
-use portable as chosen;
+pub(super) use portable::{matching, with_note};
 #[cfg(all(target_arch = "x86_64", not(loom)))]
-use sse2 as chosen;
-
-/// A copy of a bucket. Each word was read atomically, but not all at one moment.
-#[repr(C, align(16))]
-pub(super) struct Snapshot(pub [u32; WORDS]);
-
-impl Snapshot {
-    #[inline(always)]
-    pub fn of(bucket: &Bucket) -> Self {
-        chosen::snapshot(bucket)
-    }
-
-    /// A bit for each word whose `mask` bits are `value`.
-    #[inline(always)]
-    pub fn matching(&self, mask: u32, value: u32) -> u32 {
-        chosen::matching(self, mask, value)
-    }
-}
-
-/// A bit for each buffer of the run that has this fingerprint.
-#[inline(always)]
-pub(super) fn with_fingerprint(run: &Run, fingerprint: u16) -> u32 {
-    chosen::with_fingerprint(run, fingerprint)
-}
+pub(super) use sse2::{matching, with_note};
 
 #[inline(always)]
 pub(super) fn set_bits(mut bits: u32) -> impl Iterator<Item = usize> {
@@ -44,17 +19,16 @@ pub(super) fn set_bits(mut bits: u32) -> impl Iterator<Item = usize> {
 mod portable {
     use core::sync::atomic::Ordering::Relaxed;
 
-    use super::{Bucket, Run, Snapshot};
+    use crate::pool::index::table::{Bucket, Run};
 
-    pub fn snapshot(bucket: &Bucket) -> Snapshot {
-        Snapshot(bucket.0.each_ref().map(|word| word.load(Relaxed)))
+    /// A bit for each word whose `mask` bits are `value`.
+    pub fn matching(bucket: &Bucket, mask: u32, value: u32) -> u32 {
+        let words = bucket.0.iter().map(|word| word.load(Relaxed));
+        words.rfold(0, |bits, word| bits << 1 | u32::from(word & mask == value))
     }
 
-    pub fn matching(words: &Snapshot, mask: u32, value: u32) -> u32 {
-        words.0.iter().rfold(0, |bits, word| bits << 1 | u32::from(word & mask == value))
-    }
-
-    pub fn with_fingerprint(run: &Run, wanted: u16) -> u32 {
+    /// A bit for each buffer of the run that has this note.
+    pub fn with_note(run: &Run, wanted: u16) -> u32 {
         run.0.iter().rfold(0, |bits, found| bits << 1 | u32::from(found.load(Relaxed) == wanted))
     }
 }
@@ -64,71 +38,54 @@ mod sse2 {
     use core::arch::asm;
     use core::arch::x86_64::*;
 
-    use zerocopy::transmute;
+    use crate::pool::index::table::{Bucket, Run};
 
-    use super::{Bucket, Run, Snapshot};
-
-    /// # Safety
-    /// `atomics` is aligned to 16 bytes, and has 16 bytes of atomics at `OFFSET`.
+    /// The two halves of 32 bytes of atomics.
     #[inline(always)]
-    unsafe fn load<const OFFSET: usize, T>(atomics: &T) -> __m128i {
-        let lanes;
-        // SAFETY: this stands for a relaxed load of each lane, none of which it can tear. The
-        // intrinsic would count as a plain read, which may not race.
+    fn load<T, const N: usize>(atomics: &[T; N]) -> [__m128i; 2] {
+        const { assert!(size_of::<[T; N]>() == 32) };
+        let (low, high);
+        // SAFETY: this stands for a relaxed load of each of the aligned lanes, none of which it can
+        // tear. The intrinsic would count as a plain read, which may not race.
         unsafe {
             asm!(
-                "movdqa {lanes}, [{atomics} + {OFFSET}]",
-                lanes = out(xmm_reg) lanes,
+                "movdqu {low}, [{atomics}]",
+                "movdqu {high}, [{atomics} + 16]",
+                low = out(xmm_reg) low,
+                high = out(xmm_reg) high,
                 atomics = in(reg) atomics,
-                OFFSET = const OFFSET,
                 options(readonly, nostack, preserves_flags),
             );
         }
-        lanes
+        [low, high]
     }
 
     #[inline(always)]
-    fn load_line<T, const N: usize>(line: &[T; N]) -> [__m128i; 4] {
-        assert!(size_of_val(line) == 64 && line.as_ptr().addr().is_multiple_of(16));
-        // SAFETY: just checked.
-        unsafe {
-            [load::<0, _>(line), load::<16, _>(line), load::<32, _>(line), load::<48, _>(line)]
-        }
-    }
-
-    #[inline(always)]
-    pub fn snapshot(bucket: &Bucket) -> Snapshot {
-        let (lines, _) = bucket.0.as_chunks::<16>();
-        Snapshot(transmute!([load_line(&lines[0]), load_line(&lines[1])]))
-    }
-
-    /// One bit for each 16-bit lane, which is all ones or all zeros.
-    #[inline(always)]
-    fn bits(lanes: [__m128i; 4]) -> u32 {
-        // SAFETY: every x86-64 processor has SSE2.
-        let half = |a, b| unsafe { _mm_movemask_epi8(_mm_packs_epi16(a, b)) as u32 };
-        half(lanes[0], lanes[1]) | half(lanes[2], lanes[3]) << 16
-    }
-
-    #[inline(always)]
-    pub fn matching(words: &Snapshot, mask: u32, value: u32) -> u32 {
-        let words: [__m128i; 8] = transmute!(words.0);
+    pub fn matching(bucket: &Bucket, mask: u32, value: u32) -> u32 {
+        let (eights, _) = bucket.0.as_chunks::<8>();
         // SAFETY: every x86-64 processor has SSE2.
         unsafe {
             let (mask, value) = (_mm_set1_epi32(mask as i32), _mm_set1_epi32(value as i32));
-            let equal = |at: usize| _mm_cmpeq_epi32(_mm_and_si128(words[at], mask), value);
-            let pair = |at: usize| _mm_packs_epi32(equal(at), equal(at + 1));
-            bits([pair(0), pair(2), pair(4), pair(6)])
+            let equal = |lanes| _mm_cmpeq_epi32(_mm_and_si128(lanes, mask), value);
+            let eight = |at: usize| {
+                let [low, high] = load(&eights[at]);
+                _mm_packs_epi32(equal(low), equal(high))
+            };
+            let sixteen = |at| _mm_movemask_epi8(_mm_packs_epi16(eight(at), eight(at + 1))) as u32;
+            sixteen(0) | sixteen(2) << 16
         }
     }
 
     #[inline(always)]
-    pub fn with_fingerprint(run: &Run, wanted: u16) -> u32 {
-        let lanes = load_line(&run.0);
+    pub fn with_note(run: &Run, wanted: u16) -> u32 {
+        let (halves, _) = run.0.as_chunks::<16>();
         // SAFETY: every x86-64 processor has SSE2.
-        let equal =
-            |at: usize| unsafe { _mm_cmpeq_epi16(lanes[at], _mm_set1_epi16(wanted as i16)) };
-        bits([equal(0), equal(1), equal(2), equal(3)])
+        let half = |at: usize| unsafe {
+            let equal = |lanes| _mm_cmpeq_epi16(lanes, _mm_set1_epi16(wanted as i16));
+            let [low, high] = load(&halves[at]);
+            _mm_movemask_epi8(_mm_packs_epi16(equal(low), equal(high))) as u32
+        };
+        half(0) | half(1) << 16
     }
 }
 
@@ -136,6 +93,7 @@ mod sse2 {
 mod tests {
     use core::array::from_fn;
 
+    use super::super::table::{Bucket, Run};
     use super::*;
 
     #[test]
@@ -143,13 +101,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut word = move || random.u32(..) & 0x8001_8001;
         for _ in 0..1000 {
-            let bucket = Bucket(from_fn(|_| word().into()));
-            let (mask, value) = (word(), word());
-            let expected = portable::matching(&portable::snapshot(&bucket), mask, value);
-            assert_eq!(Snapshot::of(&bucket).matching(mask, value), expected);
+            let (bucket, mask, value) = (Bucket(from_fn(|_| word().into())), word(), word());
+            assert_eq!(matching(&bucket, mask, value), portable::matching(&bucket, mask, value));
 
             let (run, wanted) = (Run(from_fn(|_| (word() as u16).into())), word() as u16);
-            assert_eq!(with_fingerprint(&run, wanted), portable::with_fingerprint(&run, wanted));
+            assert_eq!(with_note(&run, wanted), portable::with_note(&run, wanted));
         }
     }
 }

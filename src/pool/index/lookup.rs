@@ -1,32 +1,30 @@
 //! Answering a query from the index.
 //!
-//! For each relation in turn, its entries and then the fingerprints of the stripes where it has a
-//! tally yield candidates. They wait in the cursor while their descriptors are prefetched, and
-//! each is then matched against its descriptor, so a collision costs time but never an answer.
+//! For each relation in turn, its home, its spread and then the fingerprints yield candidates. They
+//! wait in the cursor while their descriptors are prefetched, and each is then matched against its
+//! descriptor, so a collision costs time but never an answer.
 
-use static_assertions::const_assert;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::Index;
-use super::lanes::{set_bits, with_fingerprint};
-use super::table::{RUN, Relation, STRIPES, WORDS};
+use super::lanes::{set_bits, with_note};
+use super::table::{ENTRIES, RUN, Relation, STRIPES, header};
 use crate::Error;
 use crate::pool::cursor::{Cursor, HELD_WORDS, stage};
 use crate::pool::{Pool, Query};
 use crate::prefetch::prefetch;
 
-const BUCKET_LINES: u64 = 2 * STRIPES as u64;
-/// How many lines of a pass cost as much as one descriptor read out of order.
+const BUCKET_LINES: u64 = 2;
+/// How many lines of a pass cost as much as one read out of order.
 const RANDOM_LINE_COST: u64 = 10;
-/// The same for a line of a bucket, which lies near the relation's others.
-const BUCKET_LINE_COST: u64 = 4;
 /// Choosing the pass may itself cost one part in this many of the pass.
 const PLANNING_SHARE: u64 = 12;
 /// A pass of fewer lines is too short to be worth weighing exactly.
 const SHORTEST_PASS_LINES: u64 = 2048;
-/// How many runs ahead the fingerprints are prefetched. A multiple of `STRIPES`.
-const PREFETCH_RUNS: usize = 4 * STRIPES;
-
-const_assert!(STRIPES * WORDS <= HELD_WORDS);
+/// How far ahead homes, and the buckets of a spread, are prefetched.
+const PREFETCH_BUCKETS: u32 = 8;
+/// How many runs ahead the fingerprints are prefetched.
+const PREFETCH_RUNS: usize = 64;
 
 impl Index<'_> {
     /// As [`Pool::scan`], but in no particular order.
@@ -46,13 +44,13 @@ impl Index<'_> {
     ) -> Result<usize, Error> {
         self.check(pool)?;
         query.check(pool, out)?;
+        cursor.end = cursor.end.min(pool.buffer_count());
         if cursor.stage == stage::PASS
             || (cursor.stage == stage::NEW && !self.beats_pass(pool, query, cursor))
         {
             return pool.scan(query, cursor, out);
         }
         cursor.enter(stage::INDEX)?;
-        cursor.end = cursor.end.min(pool.buffer_count());
         let mut count = 0;
         loop {
             count += take_matches(pool, query, cursor, &mut out[count..]);
@@ -61,12 +59,13 @@ impl Index<'_> {
             }
             (cursor.taken, cursor.filled) = (0, 0);
             let current = query.relation(cursor.relations_begun.wrapping_sub(1));
-            if let Some(id) = current.filter(|_| cursor.stripes != 0) {
+            if let Some(id) = current.filter(|_| cursor.spread_left != 0) {
+                self.hold_spread(pool, id.into(), cursor);
+            } else if let Some(id) = current.filter(|_| cursor.next < cursor.end) {
                 self.hold_unlisted(pool, id.into(), cursor);
             } else if let Some(id) = query.relation(cursor.relations_begun) {
-                cursor.relations_begun += 1;
-                self.prefetch_relation(query, cursor.relations_begun);
-                self.hold_listed(pool, id.into(), cursor, |_| ());
+                self.prefetch_home(query, cursor.relations_begun + PREFETCH_BUCKETS);
+                self.begin(pool, id.into(), cursor);
             } else {
                 return Ok(count);
             }
@@ -74,53 +73,41 @@ impl Index<'_> {
     }
 
     #[inline]
-    fn prefetch_relation(&self, query: &Query<'_>, number: u32) {
-        if let Some(relation) = query.relation(number).map(Relation::from) {
-            for stripe in 0..STRIPES {
-                self.table.prefetch_bucket(self.table.bucket_of(relation, stripe));
-            }
+    fn prefetch_home(&self, query: &Query<'_>, number: u32) {
+        if let Some(id) = query.relation(number) {
+            self.table.prefetch_bucket(self.table.home_of(id.into()));
         }
     }
 
-    /// Estimates the cost from the relations' buckets. The choice is made once, before anything is
+    /// Estimates the cost from the relations' homes. The choice is made once, before anything is
     /// reported.
+    #[inline]
     fn beats_pass(&self, pool: &Pool<'_>, query: &Query<'_>, cursor: &mut Cursor) -> bool {
-        let buffers = cursor.end.min(pool.buffer_count()).saturating_sub(cursor.first);
+        let buffers = cursor.end.saturating_sub(cursor.first);
         let pass = pool.lines_in(buffers).max(SHORTEST_PASS_LINES);
-        let planning = u64::from(query.relation_count()) * BUCKET_LINES * BUCKET_LINE_COST;
-        if query.drops_databases() || planning > (pass / PLANNING_SHARE).max(SHORTEST_PASS_LINES) {
+        let Some(one) = query.one_relation() else {
+            return self.many_beat_pass(query, cursor, pass);
+        };
+        // The entries at home are too few to tip the balance, so they are taken at once.
+        self.begin(pool, one.id.into(), cursor);
+        (cursor.spread_left == 0 && cursor.next >= cursor.end)
+            || self.cost_beyond(self.table.home_of(one.id.into()), cursor) <= pass
+    }
+
+    #[inline(never)]
+    fn many_beat_pass(&self, query: &Query<'_>, cursor: &mut Cursor, pass: u64) -> bool {
+        let mut cost = u64::from(query.relation_count()) * BUCKET_LINES * RANDOM_LINE_COST;
+        if query.drops_databases() || cost > (pass / PLANNING_SHARE).max(SHORTEST_PASS_LINES) {
             return false;
         }
-        let (runs_per_stripe, mut cost) =
-            (u64::from(buffers).div_ceil((RUN * STRIPES) as u64), planning);
-        let pool_buffers = u64::from(pool.buffer_count().max(1));
-        let cost_of = |unlisted: u64| {
-            runs_per_stripe + unlisted * u64::from(buffers) / pool_buffers * RANDOM_LINE_COST
-        };
-        self.prefetch_relation(query, 0);
-        if let Some(one) = query.one_relation() {
-            // Its entries are too few to tip the balance, so they are taken as the tallies are read.
-            cursor.count_lines(BUCKET_LINES);
-            cursor.end = cursor.end.min(pool.buffer_count());
-            self.hold_listed(pool, one.id.into(), cursor, |unlisted| cost += cost_of(unlisted));
-            if cost > pass {
-                cursor.held.fill(0);
-                (cursor.filled, cursor.stripes) = (0, 0);
-            }
-            cursor.relations_begun = 1;
-            return cost <= pass;
-        }
-        for (id, following) in (0..).map_while(|number| query.relation(number)).zip(1..) {
-            self.prefetch_relation(query, following);
+        (0..PREFETCH_BUCKETS).for_each(|number| self.prefetch_home(query, number));
+        for (id, number) in (0..).map_while(|number| query.relation(number)).zip(0..) {
+            self.prefetch_home(query, number + PREFETCH_BUCKETS);
             cursor.count_lines(BUCKET_LINES);
             let relation = Relation::from(id);
-            for stripe in 0..STRIPES {
-                if let unlisted @ 1.. =
-                    self.table.read(relation, stripe, |_| cost += RANDOM_LINE_COST)
-                {
-                    cost += cost_of(unlisted);
-                }
-            }
+            let home = self.table.home_of(relation);
+            self.table.read_entries(relation, home, |_| cost += RANDOM_LINE_COST);
+            cost += self.cost_beyond(home, cursor);
             if cost > pass {
                 return false;
             }
@@ -128,42 +115,70 @@ impl Index<'_> {
         true
     }
 
-    fn hold_listed(
-        &self,
-        pool: &Pool<'_>,
-        relation: Relation,
-        cursor: &mut Cursor,
-        mut tallied: impl FnMut(u64),
-    ) {
-        (cursor.stripes, cursor.next) = (0, cursor.first);
-        for stripe in 0..STRIPES {
-            if let unlisted @ 1.. =
-                self.table.read(relation, stripe, |buffer| hold(pool, cursor, buffer))
-            {
-                tallied(unlisted);
-                cursor.stripes |= 1 << stripe;
+    /// The cost of what lies beyond a home, in lines of a pass.
+    #[inline(never)]
+    fn cost_beyond(&self, home: usize, cursor: &mut Cursor) -> u64 {
+        let header = self.table.header(home).load(Relaxed);
+        let buffers = u64::from(cursor.end.saturating_sub(cursor.first));
+        let (mut candidates, mut fingerprints) = (u64::from(header::count(header)), 0);
+        if header >= header::LARGE {
+            cursor.count_lines(STRIPES as u64);
+            candidates += self.table.tallied(home);
+            fingerprints = buffers.div_ceil(RUN as u64);
+        }
+        let in_range =
+            candidates.saturating_mul(buffers) / u64::from(self.table.buffer_count().max(1));
+        fingerprints
+            + (u64::from(self.table.spread(header)) * BUCKET_LINES + in_range) * RANDOM_LINE_COST
+    }
+
+    /// Starts on the query's next relation, with the entries at its home.
+    #[inline(always)]
+    fn begin(&self, pool: &Pool<'_>, relation: Relation, cursor: &mut Cursor) {
+        let home = self.table.home_of(relation);
+        self.table.read_entries(relation, home, |buffer| hold(pool, cursor, buffer));
+        let header = self.table.header(home).load(Relaxed);
+        let spread = self.table.spread(header);
+        for number in spread.saturating_sub(PREFETCH_BUCKETS)..spread {
+            self.table.prefetch_bucket(self.table.spread_bucket(home, number));
+        }
+        cursor.relations_begun += 1;
+        cursor.spread_left = spread;
+        cursor.next = if header >= header::LARGE { cursor.first } else { u32::MAX };
+        cursor.count_lines(BUCKET_LINES);
+    }
+
+    /// Reads the spread, from its end, until the cursor is nearly full.
+    #[inline(never)]
+    fn hold_spread(&self, pool: &Pool<'_>, relation: Relation, cursor: &mut Cursor) {
+        let (table, home) = (self.table, self.table.home_of(relation));
+        cursor.spread_left = cursor.spread_left.min(table.spread(header::LARGE));
+        while cursor.spread_left != 0 && cursor.filled as usize + ENTRIES <= HELD_WORDS {
+            cursor.spread_left -= 1;
+            if let Some(ahead) = cursor.spread_left.checked_sub(PREFETCH_BUCKETS) {
+                table.prefetch_bucket(table.spread_bucket(home, ahead));
             }
+            let bucket = table.spread_bucket(home, cursor.spread_left);
+            table.read_entries(relation, bucket, |buffer| hold(pool, cursor, buffer));
+            cursor.count_lines(BUCKET_LINES);
         }
     }
 
-    /// Reads fingerprints until the cursor is nearly full. At their end, clears `cursor.stripes`.
+    /// Reads fingerprints until the cursor is nearly full.
+    #[inline(never)]
     fn hold_unlisted(&self, pool: &Pool<'_>, relation: Relation, cursor: &mut Cursor) {
-        let (stripes, fingerprint) = (cursor.stripes, relation.fingerprint());
         let numbers = cursor.next as usize / RUN..(cursor.end as usize).div_ceil(RUN);
         let runs = self.table.runs.get(numbers.clone()).unwrap_or_default();
         let mut lines = 0;
-        cursor.stripes = 0;
+        cursor.next = u32::MAX;
         for (number, run) in numbers.zip(runs) {
-            if stripes >> (number % STRIPES) & 1 == 0 {
-                continue;
-            }
             prefetch(core::ptr::from_ref(run).wrapping_add(PREFETCH_RUNS));
             lines += 1;
-            let members = with_fingerprint(run, fingerprint);
+            let members = with_note(run, relation.fingerprint());
             if members != 0 {
                 set_bits(members).for_each(|at| hold(pool, cursor, (number * RUN + at) as u32));
                 if cursor.filled as usize + RUN > HELD_WORDS {
-                    (cursor.stripes, cursor.next) = (stripes, ((number + 1) * RUN) as u32);
+                    cursor.next = ((number + 1) * RUN) as u32;
                     break;
                 }
             }
@@ -183,6 +198,7 @@ fn hold(pool: &Pool<'_>, cursor: &mut Cursor, buffer: u32) {
 
 /// Moves the candidates that match to `out`. A candidate of another of the query's relations is
 /// left for that relation's turn.
+#[inline]
 fn take_matches(pool: &Pool<'_>, query: &Query<'_>, cursor: &mut Cursor, out: &mut [u32]) -> usize {
     let Some(id) = query.relation(cursor.relations_begun.wrapping_sub(1)) else { return 0 };
     let held = cursor.held.get(cursor.taken as usize..cursor.filled as usize).unwrap_or_default();

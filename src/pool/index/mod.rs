@@ -1,12 +1,13 @@
 //! The index of buffers by relation: its memory, and its public face.
 //!
-//! `table` holds the structure and the protocol that updates follow; `lookup` answers queries.
+//! `table` holds the structure, `update` the protocol that changes it, and `lookup` answers queries.
 
 mod lanes;
 mod lookup;
 #[cfg(all(test, loom))]
 mod model_check;
 mod table;
+mod update;
 mod verify;
 
 use core::slice;
@@ -18,9 +19,9 @@ use super::descriptors::{Pool, Presence};
 use crate::region::{Preamble, Signature};
 use crate::{Error, ErrorKind, Region};
 
-const SIGNATURE: Signature = Signature { magic: *b"rsndINDX", version: 1 };
+const SIGNATURE: Signature = Signature { magic: *b"rsndINDX", version: 2 };
 
-/// What is left of 16 bytes after a buffer's place and its fingerprint.
+/// What is left of 16 bytes after a buffer's place and its note.
 const BUCKET_BYTES_PER_BUFFER: u64 = 10;
 
 /// Written once, by `init`.
@@ -59,8 +60,9 @@ impl Geometry {
     #[inline(always)]
     const fn unchecked(buffer_count: u32) -> Self {
         let buffers = buffer_count as u64;
-        let per_stripe = buffers * BUCKET_BYTES_PER_BUFFER / (STRIPES as u64 * 128) + 1;
-        let (buckets, runs) = (per_stripe * STRIPES as u64, buffers.div_ceil(RUN as u64));
+        // Each stripe's tallies need a bucket, however small the pool.
+        let buckets = buffers * BUCKET_BYTES_PER_BUFFER / 128 + STRIPES as u64;
+        let runs = buffers.div_ceil(RUN as u64);
         let arrays = buckets * size_of::<Bucket>() as u64 + runs * size_of::<Run>() as u64;
         let size_bytes = (size_of::<Header>() as u64 + arrays + buffers * 4).next_multiple_of(64);
         let (buckets, runs, places) = (buckets as usize, runs as usize, buffers as usize);
@@ -111,7 +113,7 @@ impl<'a> Index<'a> {
         let index = Self::view(&region)?;
         for buffer in 0..pool.buffer_count() {
             if let Some(relation) = relation_of(pool, buffer + AHEAD) {
-                index.table.prefetch_own_bucket(relation, buffer + AHEAD);
+                index.table.prefetch_bucket(index.table.home_of(relation));
             }
             index.table.update(buffer, relation_of(pool, buffer));
         }
@@ -185,11 +187,11 @@ impl<'a> Index<'a> {
         unsafe {
             let buckets = region.base().add(size_of::<Header>()).cast::<Bucket>();
             let runs = buckets.add(geometry.buckets).cast::<Run>();
-            Table::new(
-                slice::from_raw_parts(buckets, geometry.buckets),
-                slice::from_raw_parts(runs, geometry.runs),
-                slice::from_raw_parts(runs.add(geometry.runs).cast(), geometry.places),
-            )
+            Table {
+                buckets: slice::from_raw_parts(buckets, geometry.buckets),
+                runs: slice::from_raw_parts(runs, geometry.runs),
+                places: slice::from_raw_parts(runs.add(geometry.runs).cast(), geometry.places),
+            }
         }
     }
 

@@ -4,7 +4,9 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::table::{COUNT, OVERFLOW, Place, TALLY, Table, WORDS};
+use super::table::{
+    FIRST_ENTRY, FIRST_FINGERPRINT, HEADER, ONE_STRIPE, Place, STRIPES, TALLY, WORDS, header,
+};
 use super::{Index, relation_of};
 use crate::pool::Pool;
 use crate::{Error, ErrorKind};
@@ -18,16 +20,18 @@ impl Index<'_> {
     pub fn verify(&self, pool: &Pool<'_>) -> Result<(), Error> {
         self.check(pool)?;
         let table = &self.table;
-        // Each place has a pseudo-random weight, which its buffers add and its word takes away.
+        // Each place has a pseudo-random weight, which its holders add and its word takes away.
         let mut balance = 0u64;
         for buffer in 0..pool.buffer_count() {
             let place = table.place(buffer);
-            let unlisted = table.fingerprint(buffer).load(Relaxed) != 0;
+            let note = table.note(buffer).load(Relaxed);
+            let is_listed = note < FIRST_FINGERPRINT;
             let agrees = match (place, relation_of(pool, buffer)) {
                 (Some(place), Some(relation)) => {
-                    table.leads_to(place, relation, buffer) && unlisted == is_shared(table, place)
+                    table.leads_to(place, relation, buffer)
+                        && (is_listed || place.word < FIRST_ENTRY)
                 }
-                (None, None) => !unlisted,
+                (None, None) => is_listed,
                 _ => false,
             };
             if !agrees {
@@ -35,11 +39,25 @@ impl Index<'_> {
                 return Err(Error::new(ErrorKind::Mismatch, cause).at(buffer.into()));
             }
             balance = balance.wrapping_add(place.map_or(0, weight));
+            if let Some(header) = place.filter(|place| is_listed && place.word == HEADER) {
+                balance = balance.wrapping_add(weight(table.noted_entry(header.bucket, note)));
+            }
         }
         for bucket in 0..table.buckets.len() {
             for place in (0..WORDS).map(|word| Place { bucket, word }) {
-                balance =
-                    balance.wrapping_sub(weight(place).wrapping_mul(buffers_at(table, place)));
+                let holders = match (place.word, table.word(place).load(Relaxed)) {
+                    (_, 0) => continue,
+                    (HEADER, header) => header::count(header),
+                    (TALLY, tally) => {
+                        let stripe = (tally / ONE_STRIPE) as usize % STRIPES;
+                        let home = table.home_of_tally(bucket, stripe);
+                        balance =
+                            balance.wrapping_add(weight(Place { bucket: home, word: HEADER }));
+                        tally % ONE_STRIPE
+                    }
+                    _ => 1,
+                };
+                balance = balance.wrapping_sub(weight(place).wrapping_mul(holders.into()));
             }
         }
         if balance != 0 {
@@ -47,18 +65,6 @@ impl Index<'_> {
         }
         Ok(())
     }
-}
-
-fn is_shared(table: &Table<'_>, place: Place) -> bool {
-    place.word == OVERFLOW || table.word(place).load(Relaxed) & TALLY != 0
-}
-
-fn buffers_at(table: &Table<'_>, place: Place) -> u64 {
-    u64::from(match table.word(place).load(Relaxed) {
-        count if place.word == OVERFLOW => count,
-        tally if tally & TALLY != 0 => tally & COUNT,
-        entry => u32::from(entry != 0),
-    })
 }
 
 fn weight(place: Place) -> u64 {
