@@ -48,7 +48,7 @@ static void find_relations(skewed_pool *p, const rescind_pool_index *index, cons
              (double)lines / ROUNDS / batch);
     report(row, faster(median(pass[0], ROUNDS), median(pass[1], ROUNDS)), each, target);
     report("  the same / a hash probe per block",
-           faster(median(probe[0], ROUNDS), median(probe[1], ROUNDS)) / batch, each, 0);
+           faster(median(probe[0], ROUNDS), median(probe[1], ROUNDS)) / batch, each, 1);
 }
 
 static void beside_the_scan(skewed_pool *p, const rescind_pool_index *index, const char *work,
@@ -87,7 +87,7 @@ static void worst_cases(uint32_t count) {
 
 /* The most relations that the index will weigh, and only the last ones make it choose the pass. */
 static void wasted_planning(skewed_pool *p, const rescind_pool_index *index, uint32_t largest) {
-    size_t count = p->count / 1536;
+    size_t count = p->count / 240;
     rescind_pool_target *targets = aligned_memory(count * sizeof *targets);
     for (uint32_t i = 0; i < count; i++)
         targets[i] =
@@ -186,23 +186,27 @@ static void eviction_costs(uint32_t count) {
 }
 
 int main(void) {
-    const uint32_t sizes[] = {16384, smoke_run() ? 262144 : (uint32_t)scaled(3145728)};
+    const uint32_t sizes[] = {16384, smoke_run() ? 393216 : (uint32_t)scaled(3145728)};
     for (int full = 0; full < 2; full++) {
         char title[100];
         snprintf(title, sizeof title, "index: %u descriptors", sizes[full]);
         report_heading(title);
         skewed_pool p = new_pool(sizes[full]);
         uint32_t small = add_relations(&p, ROUNDS * (MAX_BATCH + 1), 8);
-        uint32_t medium = add_relations(&p, full ? ROUNDS * MAX_BATCH : 0, 100);
-        uint32_t large = add_relations(&p, full ? ROUNDS : 0, 10000),
-                 largest = fill_and_scatter(&p);
+        enum { KINDS = 6 };
+        const uint32_t pages[KINDS] = {32, 100, 300, 1000, 3000, 10000};
+        const uint32_t batches[KINDS] = {MAX_BATCH, MAX_BATCH, 8, 1, 1, 1};
+        uint32_t firsts[KINDS];
+        for (int kind = 0; kind < KINDS; kind++)
+            firsts[kind] = add_relations(&p, full ? ROUNDS * batches[kind] : 0, pages[kind]);
+        uint32_t largest = fill_and_scatter(&p);
         rescind_pool_index *index = new_index(&p);
         tag_table *table = new_table(&p);
         find_relations(&p, index, table, small, MAX_BATCH, full ? 5000 : 0);
         find_relations(&p, index, table, small + ROUNDS * MAX_BATCH, 1, 0);
         if (full) {
-            find_relations(&p, index, table, medium, MAX_BATCH, 20);
-            find_relations(&p, index, table, large, 1, 20);
+            for (int kind = 0; kind < KINDS; kind++)
+                find_relations(&p, index, table, firsts[kind], batches[kind], 20);
             wasted_planning(&p, index, largest);
         }
         free_table(table), free(index), free_pool(&p);

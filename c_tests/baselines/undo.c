@@ -14,9 +14,24 @@ typedef struct {
     uint16_t kind;
     uint8_t key_count, flags;
     uint64_t xid, previous;
-    uint32_t offset, unused;
+    uint32_t offset, lookahead_bytes;
     uint64_t page;
 } image_header;
+
+/* The help that rescind's side has: the record that the header's hint names, the start of each
+ * memory page of the next record, and the place that the next record restores. */
+static inline void prefetch_ahead(const unsigned char *log, uint64_t at, const page_file *pages) {
+    const image_header *image = (const image_header *)(log + at);
+    for (int line = 0; line < 4; line++)
+        __builtin_prefetch((void *)((uintptr_t)image - image->lookahead_bytes + 56 * line));
+    if (image->previous < FIRST_POSITION || image->previous >= at || image->previous % 8) return;
+    const image_header *next = (const image_header *)(log + image->previous);
+    for (uint32_t within = 4096; within < image->size_bytes + 4096 && image->size_bytes >= 4096; within += 4096)
+        for (int line = 0; line < 4; line++)
+            __builtin_prefetch((void *)((((uintptr_t)next + within) & -4096ul) + 64 * line));
+    uintptr_t first = (uintptr_t)pages->bytes + next->page * pages->page_bytes + next->offset;
+    __builtin_prefetch((void *)first, 1), __builtin_prefetch((void *)(first + 64), 1);
+}
 
 /* A page stays locked for as long as consecutive records name it. */
 long VARIANT(walk_chain)(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head,
@@ -28,6 +43,7 @@ long VARIANT(walk_chain)(const unsigned char *log, uint64_t end, uint64_t xid, u
         if (at < FIRST_POSITION || at % 8 || at >= end || end - at < sizeof(image_header)) break;
         const image_header *image = (const image_header *)(log + at);
         if (image->size_bytes < sizeof *image || image->size_bytes > end - at) break;
+        prefetch_ahead(log, at, pages);
         uint64_t checksum = XXH3_64bits(log + at + 8, image->size_bytes - 8);
         if ((checksum ^ at * 0x9E3779B97F4A7C15u) != image->checksum) break;
         if (image->previous >= at || image->xid != xid) break;

@@ -11,10 +11,9 @@ from __future__ import annotations
 import ctypes
 import threading
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import POINTER, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from rescind._native import (
@@ -38,6 +37,7 @@ _TRUNCATE, _DROP_RELATION, _DROP_DATABASE = 1, 2, 3
 _TARGET_WORDS = 6
 _MAX_STRIDE = 1 << 20
 _BATCH_BUFFERS = 4096
+_SMALL_QUERY_TARGETS, _SMALL_QUERY_BYTES = 16, 2048
 
 _Layout = c_uint32 * 6
 _Cursor = c_uint64 * 264
@@ -47,10 +47,11 @@ class _Pool(ctypes.Structure):
     _fields_ = (("descriptors", c_void_p), ("buffer_count", c_uint32), ("layout", _Layout))
 
 
+_LAYOUT_AT = _Pool.layout.offset
 _POOL, _SIZE, _HANDLE = POINTER(_Pool), POINTER(c_size_t), POINTER(c_void_p)
-_SCAN = (_POOL, c_void_p, c_void_p, c_void_p, c_size_t, _SIZE)
+_SCAN = (c_void_p, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 _query_size = function("pool_query_size", c_size_t, _SIZE)
-_query_init = function("pool_query_init", c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, _HANDLE)
+_query_init = function("pool_query_init", c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p)
 _cursor_init = function("pool_cursor_init", c_void_p, c_uint32, c_uint32)
 _scan = function("pool_scan", *_SCAN)
 _index_size = function("pool_index_size", c_uint32, _SIZE)
@@ -110,14 +111,17 @@ class Truncate:
     first_blocks: Mapping[int, int] = field(hash=False)
 
     def __post_init__(self) -> None:
-        self._words()
-
-    def _words(self) -> list[int]:
         if not isinstance(self.first_blocks, Mapping):
             raise TypeError("first_blocks must map each fork to its first doomed block")
-        relation, words = _relation_words(self), []
+        _check_relation(self)
         for fork, block in self.first_blocks.items():
-            words += [_TRUNCATE, *relation, u32(fork, "fork"), u32(block, "block")]
+            u32(fork, "fork")
+            u32(block, "block")
+
+    def _words(self) -> list[int]:
+        words = []
+        for fork, block in self.first_blocks.items():
+            words += [_TRUNCATE, self.tablespace, self.database, self.relation, fork, block]
         return words
 
 
@@ -130,10 +134,10 @@ class DropRelation:
     relation: int
 
     def __post_init__(self) -> None:
-        self._words()
+        _check_relation(self)
 
     def _words(self) -> list[int]:
-        return [_DROP_RELATION, *_relation_words(self), 0, 0]
+        return [_DROP_RELATION, self.tablespace, self.database, self.relation, 0, 0]
 
 
 @dataclass(frozen=True)
@@ -143,21 +147,19 @@ class DropDatabase:
     database: int
 
     def __post_init__(self) -> None:
-        self._words()
+        u32(self.database, "database")
 
     def _words(self) -> list[int]:
-        return [_DROP_DATABASE, 0, u32(self.database, "database"), 0, 0, 0]
+        return [_DROP_DATABASE, 0, self.database, 0, 0, 0]
 
 
 Target = Truncate | DropRelation | DropDatabase
 
 
-def _relation_words(target: Truncate | DropRelation) -> tuple[int, int, int]:
-    return (
-        u32(target.tablespace, "tablespace"),
-        u32(target.database, "database"),
-        u32(target.relation, "relation"),
-    )
+def _check_relation(target: Truncate | DropRelation) -> None:
+    u32(target.tablespace, "tablespace")
+    u32(target.database, "database")
+    u32(target.relation, "relation")
 
 
 def _describe(descriptors: View, layout: Layout) -> _Pool:
@@ -173,13 +175,7 @@ def _describe(descriptors: View, layout: Layout) -> _Pool:
     return _Pool(descriptors.address, count, _Layout(*words))
 
 
-def _find(
-    scanner: Callable[..., int],
-    pool: _Pool,
-    targets: Iterable[Target],
-    start: int,
-    stop: int | None,
-) -> list[int]:
+def _target_words(targets: Iterable[Target]) -> array[int]:
     words = array("I")
     for target in targets:
         if not isinstance(target, Target):
@@ -187,22 +183,63 @@ def _find(
             raise TypeError(
                 f"a target must be a Truncate, DropRelation or DropDatabase, not {kind}"
             )
-        words.extend(target._words())
-    target_count = len(words) // _TARGET_WORDS
-    size, query, cursor = c_size_t(), c_void_p(), _Cursor()
-    check(_query_size(target_count, size), f"{target_count} targets")
+        try:
+            words.fromlist(target._words())
+        except (OverflowError, TypeError):
+            target.__post_init__()  # Its mapping has changed: this names the cause.
+            raise
+    return words
+
+
+class _Scratch:
+    """The memory of one scan. Making it costs more than a small scan does."""
+
+    def __init__(self, query_bytes: int) -> None:
+        self.query = aligned_memory(query_bytes)
+        self.cursor, self.handle, self.count = _Cursor(), c_void_p(), c_size_t()
+        self.batch = array("I", bytes(4 * _BATCH_BUFFERS))
+        outputs = (self.cursor, self.handle, self.count)
+        self.addresses = (*map(ctypes.addressof, outputs), self.batch.buffer_info()[0])
+
+
+# A scan takes one off the list while it runs, so threads and signal handlers never share one.
+_spare_scratch: list[_Scratch] = []
+
+
+def _scratch_for(target_count: int) -> _Scratch:
+    if target_count > _SMALL_QUERY_TARGETS:
+        size = c_size_t()
+        check(_query_size(target_count, size), f"{target_count} targets")
+        return _Scratch(size.value)
+    try:
+        return _spare_scratch.pop()
+    except IndexError:
+        return _Scratch(_SMALL_QUERY_BYTES)
+
+
+def _find(
+    index: c_void_p | None, pool: _Pool, targets: Iterable[Target], start: int, stop: int | None
+) -> list[int]:
+    words = _target_words(targets)
+    first, target_count = words.buffer_info()[0], len(words) // _TARGET_WORDS
+    scratch = _scratch_for(target_count)
+    query, query_bytes = scratch.query.address, scratch.query.size_bytes
+    cursor, handle, count, batch = scratch.addresses
+    described = ctypes.addressof(pool)
     end = _NONE if stop is None else u32(stop, "stop")
     check(_cursor_init(cursor, u32(start, "start"), end), "start is after stop")
+    check(_query_init(query, query_bytes, described + _LAYOUT_AT, first, target_count, handle))
 
-    found, batch, count = array("I"), array("I", bytes(4 * _BATCH_BUFFERS)), c_size_t()
-    with aligned_memory(size.value) as memory:
-        first = words.buffer_info()[0]
-        check(_query_init(memory.address, size, pool.layout, first, target_count, query))
-        while True:
-            check(scanner(pool, query, cursor, batch.buffer_info()[0], len(batch), count))
-            found += batch[: count.value]
-            if count.value < len(batch):
-                return found.tolist()
+    found: list[int] = []
+    arguments = (described, scratch.handle, cursor, batch, _BATCH_BUFFERS, count)
+    while True:
+        check(_scan(*arguments) if index is None else _index_scan(index, *arguments))
+        found += scratch.batch[: scratch.count.value]
+        if scratch.count.value < _BATCH_BUFFERS:
+            break
+    if target_count <= _SMALL_QUERY_TARGETS:
+        _spare_scratch.append(scratch)
+    return found
 
 
 def scan(
@@ -219,7 +256,7 @@ def scan(
     pass to a range of buffers, so that threads can split it.
     """
     with View(descriptors, "descriptors") as view:
-        return _find(_scan, _describe(view, layout), targets, start, stop)
+        return _find(None, _describe(view, layout), targets, start, stop)
 
 
 class Index(Uncopyable):
@@ -261,8 +298,7 @@ class Index(Uncopyable):
         self, targets: Iterable[Target], *, start: int = 0, stop: int | None = None
     ) -> list[int]:
         """The buffers that match any target, ascending."""
-        found = _find(partial(_index_scan, self._handle), self._pool, targets, start, stop)
-        return sorted(set(found))
+        return sorted(set(_find(self._handle, self._pool, targets, start, stop)))
 
     def verify(self) -> None:
         """Raises `rescind.Error` if the index does not agree with the descriptors."""
