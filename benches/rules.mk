@@ -8,7 +8,7 @@ BENCH_BASELINES_index := $(call baselines_of,pool)
 BENCH_BASELINES_writers := $(call baselines_of,files)
 BENCH_LIBS_store := -ldb -lsqlite3
 
-.PHONY: bench plots
+.PHONY: bench bench-python plots
 
 .SECONDEXPANSION:
 build/bench/%: benches/%.c $(C_HEADERS) $(wildcard benches/*.h benches/*/*.h) $$(call baselines_of,$$*) \
@@ -22,6 +22,10 @@ bench-%: build/bench/%
 # One after another, also under `make -j`: a benchmark needs the machine to itself.
 bench: $(addprefix build/bench/,$(BENCHES))
 	@for bench in $^; do $$bench || exit 1; done
+	@$(MAKE) --no-print-directory bench-python
+
+bench-python: build/lib/$(SONAME)
+	@RESCIND_LIBRARY="$(CURDIR)/$<" PYTHONPATH="$(CURDIR)/bindings/python" $(PYTHON) benches/index_scan.py
 
 build/bench/files: | build/bench/fs-transaction
 build/bench/trees: | build/bin/rescind

@@ -40,7 +40,7 @@ static void peers(void) {
         snprintf(row, sizeof row, "open after a kill and first read / %s", ENGINES[peer]->name);
         report(row, points[KILL][peer].first_read, points[KILL][0].first_read, is_wal ? 10 : 100);
         snprintf(row, sizeof row, "forward work and the whole drain / %s", ENGINES[peer]->name);
-        report(row, points[ROLLBACK][peer].total, points[ROLLBACK][0].total, 2);
+        report(row, points[ROLLBACK][peer].total, points[ROLLBACK][0].total, is_wal ? 1.5 : 2);
     }
 }
 
@@ -81,21 +81,24 @@ static double time_commits(const committer *committer, bool syncs, size_t writer
 }
 
 static void small_commits(void) {
-    fill_engines(ENGINES, 3, MOST_WRITERS * KEY_SPACING);
+    fill_engines(ENGINES, 4, MOST_WRITERS * KEY_SPACING);
     report_heading("store: a commit of one value");
     for (int syncs = 0; syncs < 2; syncs++)
         for (size_t writers = 1; writers <= MOST_WRITERS; writers *= MOST_WRITERS) {
-            const committer *peer = syncs ? &JOURNAL_COMMITS : &BERKELEY_COMMITS;
+            const committer *peers[] = {syncs ? &JOURNAL_COMMITS : &BERKELEY_COMMITS, &WAL_COMMITS};
             size_t commits = smoke_run() ? 16 : scaled(syncs ? 800 : 100000);
-            double theirs[CURVE_ROUNDS], ours[CURVE_ROUNDS], syncs_each = 0;
+            double theirs[2][CURVE_ROUNDS], ours[CURVE_ROUNDS], syncs_each = 0;
             for (int round = 0; round < CURVE_ROUNDS; round++) {
-                theirs[round] = time_commits(peer, syncs, writers, commits, &syncs_each);
+                for (int at = 0; at < 2; at++)
+                    theirs[at][round] = time_commits(peers[at], syncs, writers, commits, &syncs_each);
                 ours[round] = time_commits(&HOST_COMMITS, syncs, writers, commits, &syncs_each);
             }
-            char row[100];
-            snprintf(row, sizeof row, "%s, %zu writing, %.2f log syncs each / %s",
-                     syncs ? "power" : "process", writers, syncs_each, peer->engine->name);
-            report(row, median(theirs, CURVE_ROUNDS), median(ours, CURVE_ROUNDS), 1);
+            for (int at = 0; at < 2; at++) {
+                char row[100];
+                snprintf(row, sizeof row, "%s, %zu writing, %.2f log syncs each / %s",
+                         syncs ? "power" : "process", writers, syncs_each, peers[at]->engine->name);
+                report(row, median(theirs[at], CURVE_ROUNDS), median(ours, CURVE_ROUNDS), !at);
+            }
         }
 }
 

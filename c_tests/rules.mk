@@ -42,5 +42,10 @@ build/demo: c_tests/demo.c $(C_HEADERS) benches/timing.h benches/skewed_pool.h b
             build/baselines/pool_native.o build/lib/librescind.a
 	$(CC) $(C_FLAGS) -O2 -Ibenches -o $@ $(filter-out %.h,$^) -lm -lpthread -ldl
 
-demo: build/demo
+demo: DEMO_PARTS = build/demo $(SQLITE_EXTENSION)
+demo:
+	@$(MAKE) --question --no-print-directory $(DEMO_PARTS) || echo 'Building, which takes a minute or two.' >&2
+	@CARGO_TERM_QUIET=true $(MAKE) --silent --no-print-directory $(DEMO_PARTS)
 	@build/demo
+	@RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
+	    $(PYTHON) bindings/sqlite/demo.py

@@ -87,3 +87,4 @@ static const engine JOURNAL = {"SQLite journal", journal_fill, sqlite_open, sqli
 static const engine WAL = {"SQLite WAL",    wal_fill,    sqlite_open, sqlite_change,
                            sqlite_rollback, sqlite_read, NULL,        sqlite_close};
 static const committer JOURNAL_COMMITS = {&JOURNAL, sqlite_commit_each, sqlite_expect};
+static const committer WAL_COMMITS = {&WAL, sqlite_commit_each, sqlite_expect};

@@ -4,11 +4,11 @@ import os
 import shlex
 import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 SONAME = "librescind.so.0"
 
@@ -53,7 +53,7 @@ class CargoHook(BuildHookInterface[Any]):
         run_cargo("build", "--bin", "rescind")
         build_data["shared_scripts"][str(target / "release/rescind")] = "rescind"
 
-        # ctypes ties the wheel to a platform, but to no version of Python.
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        # ctypes ties the wheel to this machine's C library, or a later one, but to no Python.
+        platform = next(tag for tag in platform_tags() if not tag.startswith("linux_"))
         build_data["tag"] = f"py3-none-{platform}"
         build_data["pure_python"] = False

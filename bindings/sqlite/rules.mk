@@ -73,12 +73,7 @@ test-sqlite-django: $(SQLITE_BUILD)/django/installed all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
 	    $(<D)/bin/python -m unittest discover -s bindings/sqlite/django
 
-.PHONY: demo-sqlite bench-speedtest1
-demo: demo-sqlite
-demo-sqlite: $(SQLITE_EXTENSION)
-	@RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
-	    $(PYTHON) bindings/sqlite/demo.py
-
+.PHONY: bench-speedtest1
 BENCH_LIBS_sqlite := -lsqlite3
 build/bench/sqlite: | $(SQLITE_EXTENSION)
 

@@ -52,9 +52,14 @@ python_packages() {
     "$python" -m venv venv
     use_python_package "$root"
     use_python_package "git+file://$root@$(git -C "$root" rev-parse HEAD)"
-    venv/bin/pip install --quiet hatchling
+    venv/bin/pip install --quiet hatchling auditwheel
     (cd "$root" && "$scratch/venv/bin/hatchling" build -d "$scratch/dist" -t sdist -t wheel)
-    use_python_package dist/rescind-"$version"-py3-none-linux_*.whl
+    local wheel=(dist/rescind-"$version"-py3-none-manylinux_*.whl)
+    # The tag that auditwheel finds must be no later than the one in the name.
+    { venv/bin/auditwheel show "$wheel" | tr '\n' ' ' | grep -oP 'platform tag: +"\Kmanylinux[^"]+'
+      grep -oP 'manylinux[^.]+' <<<"$wheel"; } | tee tags | sort --version-sort --check
+    [ "$(wc -l <tags)" = 2 ]
+    use_python_package "$wheel"
     use_python_package "dist/rescind-$version.tar.gz"
 }
 
