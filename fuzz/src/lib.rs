@@ -8,7 +8,7 @@ use rescind::store::{Access, Durability, Geometry, Options, Scope, Store};
 use rescind::undo::NewRecord;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-const SEGMENT_BYTES: usize = 4096;
+pub const SEGMENT_BYTES: usize = 4096;
 
 /// Each four bytes are an edit: a 16-bit place, a way, and a value.
 pub fn edit(bytes: &mut [u8], edits: &[u8]) {
@@ -47,7 +47,7 @@ pub enum Part {
     Index,
 }
 
-fn options() -> Options {
+pub fn options() -> Options {
     let geometry = Geometry {
         segment_bytes: SEGMENT_BYTES as u32,
         checkpoint_bytes: 3000,
