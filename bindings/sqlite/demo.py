@@ -1,4 +1,4 @@
-"""Rolls back one large UPDATE in the machine's own SQLite: with a journal, with WAL, with rescind."""
+"""Rolls back one large UPDATE in the machine's own SQLite: with a journal, WAL and rescind."""
 
 import contextlib
 import importlib.util

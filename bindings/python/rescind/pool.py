@@ -51,7 +51,9 @@ _LAYOUT_AT = _Pool.layout.offset
 _POOL, _SIZE, _HANDLE = POINTER(_Pool), POINTER(c_size_t), POINTER(c_void_p)
 _SCAN = (c_void_p, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 _query_size = function("pool_query_size", c_size_t, _SIZE)
-_query_init = function("pool_query_init", c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p)
+_query_init = function(
+    "pool_query_init", c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p
+)
 _cursor_init = function("pool_cursor_init", c_void_p, c_uint32, c_uint32)
 _scan = function("pool_scan", *_SCAN)
 _index_size = function("pool_index_size", c_uint32, _SIZE)

@@ -67,7 +67,8 @@ class Files(DatabaseTest):
             self.connect().execute("SELECT * FROM rescind_files")
         self.db.executescript("""
             CREATE VIEW v AS SELECT * FROM rescind_files;
-            CREATE TRIGGER g AFTER DELETE ON t BEGIN INSERT INTO rescind_files VALUES ('x', ''); END;
+            CREATE TRIGGER g AFTER DELETE ON t
+            BEGIN INSERT INTO rescind_files VALUES ('x', ''); END;
         """)
         for sql in ("SELECT * FROM v", "DELETE FROM t"):
             self.assertRaisesRegex(sqlite3.Error, "unsafe use", self.db.execute, sql)

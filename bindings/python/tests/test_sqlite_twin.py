@@ -22,16 +22,21 @@ SCHEMA = """
 def some_change(rng):
     table, first = rng.choice(["main.t", "other.t"]), rng.randrange(3000)
     last = first + rng.choice([0, 5, 300, 3000])
-    series = f"WITH RECURSIVE s(i) AS (SELECT {first} UNION ALL SELECT i + 1 FROM s WHERE i < {last})"
+    series = (
+        f"WITH RECURSIVE s(i) AS (SELECT {first} UNION ALL SELECT i + 1 FROM s WHERE i < {last})"
+    )
     verb = rng.choice(["INSERT", "REPLACE", "INSERT OR IGNORE", "INSERT OR FAIL"])
     path = f"'d{rng.randrange(3)}/f' || "
     return rng.choice(
         [
-            f"{series} {verb} INTO {table} SELECT i, i % 9, printf('%{rng.randrange(600)}d', i) FROM s",
+            f"{series} {verb} INTO {table} "
+            f"SELECT i, i % 9, printf('%{rng.randrange(600)}d', i) FROM s",
             f"{series} REPLACE INTO {table} SELECT i, 1, printf('%300d', i) FROM s",
-            f"UPDATE {table} SET n = n + {rng.choice([1, 1, 35])} WHERE id BETWEEN {first} AND {last}",
+            f"UPDATE {table} SET n = n + {rng.choice([1, 1, 35])} "
+            f"WHERE id BETWEEN {first} AND {last}",
             f"DELETE FROM {table} WHERE id BETWEEN {first} AND {last}",
-            f"{series} {verb} INTO rescind_files SELECT {path} (i % 7), CAST(i AS BLOB) FROM s LIMIT 3",
+            f"{series} {verb} INTO rescind_files "
+            f"SELECT {path} (i % 7), CAST(i AS BLOB) FROM s LIMIT 3",
             f"UPDATE rescind_files SET path = {path} {first % 7} WHERE path = 'd1/f{last % 7}'",
             f"UPDATE rescind_files SET data = zeroblob({first}) WHERE path LIKE '%{first % 7}'",
             f"DELETE FROM rescind_files WHERE path LIKE '%{first % 7}'",
@@ -47,7 +52,9 @@ def some_transaction(rng):
         return [some_change(rng)]
     on_savepoint = ("SAVEPOINT", "SAVEPOINT", "ROLLBACK TO", "ROLLBACK TO", "RELEASE")
     body = [
-        some_change(rng) if rng.random() < 0.6 else f"{rng.choice(on_savepoint)} s{rng.randrange(2)}"
+        some_change(rng)
+        if rng.random() < 0.6
+        else f"{rng.choice(on_savepoint)} s{rng.randrange(2)}"
         for _ in range(rng.randrange(12))
     ]
     return ["BEGIN", *body, rng.choice(["COMMIT", "COMMIT", "ROLLBACK"])]

@@ -57,7 +57,9 @@ def summary(output: str, pattern: str) -> re.Match[str]:
 
 def mptest(build: Path, script: str) -> str:
     path = SOURCE / "mptest" / f"{script}.test"
-    output = run(build, PROGRAMS / "mptest", "test.db", "--vfs", "rescind", "--timeout", "60000", path)
+    output = run(
+        build, PROGRAMS / "mptest", "test.db", "--vfs", "rescind", "--timeout", "60000", path
+    )
     return summary(output, r"Summary: (0 errors out of [1-9]\d* tests)")[1]
 
 
@@ -69,7 +71,15 @@ def speedtest1(build: Path) -> str:
 
 def tcl(build: Path, path: Path) -> str:
     options = ("--maxerror=100000", "--verbose=0")
-    output = run(build, *AS_ANY_USER, PROGRAMS / "tcl/testfixture", TCL_DRIVER, path, *options, has_store=None)
+    output = run(
+        build,
+        *AS_ANY_USER,
+        PROGRAMS / "tcl/testfixture",
+        TCL_DRIVER,
+        path,
+        *options,
+        has_store=None,
+    )
     counts = summary(output, r"(\d+) errors out of (\d+) tests")
     failed = re.findall(r"^!Failures on these tests: (.*)", output, re.MULTILINE)
     names = failed[0].split() if failed else []

@@ -32,4 +32,6 @@ for durability, syncs in (("process", ["--nosync"]), ("power", [])):
     if len({answer for each in rounds for _, answer in each}) != 1:
         sys.exit("the answers differ")
     journal, wal, ours = (statistics.median(each[at][0] for each in rounds) for at in range(3))
-    print(f"speedtest1, {durability}: journal {journal:.2f} s, WAL {wal:.2f} s, rescind {ours:.2f} s")
+    print(
+        f"speedtest1, {durability}: journal {journal:.2f} s, WAL {wal:.2f} s, rescind {ours:.2f} s"
+    )
