@@ -1,18 +1,20 @@
 //! What was stored with a release opens, whole, in every later one. The samples in tests/format are
-//! never rewritten: `cargo test --test format -- --ignored` adds those of a new version.
+//! never rewritten: `cargo test --test format -- --ignored` adds those of a new release.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rescind::pages::{Guard, Pages, View};
 use rescind::prepared::{Entry, Table, spill};
 use rescind::store::{Access, Options, Phase, Scope, Store, Transaction};
 use rescind::undo::NewRecord;
 use rescind::{ErrorKind, Line, Region};
 use tempfile::TempDir;
 
-const NEWEST: &str = "1";
+/// The folder `1` is that of release 0.1. Both have format version 1.
+const NEWEST: &str = "0.2";
 
 fn sample(version: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format").join(version).join(name)
@@ -114,13 +116,49 @@ fn check_store(root: &TempDir, commit_files: bool) {
 #[test]
 fn stores_of_version_1_open() {
     for name in ["killed.tar.gz", "closed.tar.gz"] {
-        for commit_files in [false, true] {
-            check_store(&unpack("1", name), commit_files);
-            let without_index = unpack("1", name);
-            fs::remove_file(without_index.path().join(".rescind/index")).unwrap();
-            check_store(&without_index, commit_files);
-        }
+        check_in_each_way("1", name, check_store);
+        check_in_each_way("0.2", name, check_store);
     }
+    check_in_each_way("0.2", "trees_and_pages.tar.gz", check_trees_and_pages);
+}
+
+fn check_in_each_way(release: &str, name: &str, check: fn(&TempDir, bool)) {
+    for commits in [false, true] {
+        check(&unpack(release, name), commits);
+        let without_index = unpack(release, name);
+        fs::remove_file(without_index.path().join(".rescind/index")).unwrap();
+        check(&without_index, commits);
+    }
+}
+
+fn paged_files(store: &Store) -> [Pages; 2] {
+    let guard = Guard::new(19, 72).unwrap();
+    [("guarded", Some(guard)), ("plain", None)]
+        .map(|(name, guard)| store.pages(name, 512, guard).unwrap())
+}
+
+fn check_trees_and_pages(root: &TempDir, commits: bool) {
+    let store = open(root, Access::Existing);
+    assert!(store.verify().unwrap() > 0);
+    let prepared = store.unfinished().unwrap().into_iter().find(|each| each.gid.is_some()).unwrap();
+    assert_eq!(store.details(prepared.xid).unwrap().label.unwrap(), b"upgrade");
+    let [guarded, plain] = paged_files(&store);
+    let last_page = |pages: &Pages| {
+        let (size_bytes, mut byte) = (pages.size_bytes(View::Committed).unwrap(), [0]);
+        pages.read(View::Committed, size_bytes - 1, &mut byte).unwrap();
+        (size_bytes / 512, byte[0])
+    };
+    assert_eq!([last_page(&guarded), last_page(&plain)], [(2, b'1'); 2]);
+    if commits { store.commit_prepared(b"gid") } else { store.rollback_prepared(b"gid", false) }
+        .unwrap();
+    assert_eq!(last_page(&plain), if commits { (3, b'2') } else { (2, b'1') });
+    store.drain().unwrap();
+    store.put_back("app/cache").unwrap();
+    let text = |name| fs::read_to_string(root.path().join(name)).unwrap();
+    assert_eq!(text("app/main"), if commits { "2" } else { "1" });
+    assert_eq!(["app/cache", "image", "tree/main"].map(text), ["theirs", "1", "1"]);
+    assert_eq!(text("guarded"), "\0".repeat(512) + &"1".repeat(512));
+    assert_eq!((store.unfinished().unwrap(), store.kept().unwrap()), (vec![], vec![]));
 }
 
 /// The fuzzer overflowed a count that it had planted under a good checksum.
@@ -157,6 +195,7 @@ const SPILLED: [(Entry<'_>, &[u8]); 2] =
 #[test]
 fn a_spill_file_of_version_1_loads() {
     let file = fs::read(sample("1", "spill")).unwrap();
+    assert_eq!(file, fs::read(sample("0.2", "spill")).unwrap());
     let reader = spill::Reader::new(&file).unwrap();
     let fields = |entry: Entry<'_>, state: &[u8]| {
         (entry.xid, entry.gid.to_vec(), entry.start, entry.end, state.to_vec())
@@ -226,10 +265,47 @@ fn fill_store(store: &Store) -> rescind::store::Result<Transaction> {
     Ok(unfinished)
 }
 
+/// Returns the transaction that is left open.
+fn fill_trees_and_pages(store: &Store, root: &Path) -> rescind::store::Result<Transaction> {
+    let [guarded, plain] = paged_files(store);
+    let publish = |transaction: &mut Transaction, path, version| {
+        let staged = transaction.stage(path)?;
+        fs::write(staged.join("main"), version).unwrap();
+        transaction.publish(staged)
+    };
+    let mut committed = store.begin()?;
+    publish(&mut committed, "app", "1")?;
+    publish(&mut committed, "tree", "1")?;
+    committed.create("image", b"1", 0o644)?;
+    guarded.write(&mut committed, 512, &[b'1'; 512])?;
+    plain.write(&mut committed, 512, &[b'1'; 512])?;
+    committed.commit()?;
+
+    let mut failed = store.begin()?;
+    publish(&mut failed, "app", "bad")?;
+    fs::write(root.join("app/cache"), "theirs").unwrap();
+    failed.rollback(true)?;
+
+    let mut prepared = store.begin()?;
+    prepared.set_label(b"upgrade")?;
+    prepared.lock("missing")?;
+    publish(&mut prepared, "app", "2")?;
+    plain.write(&mut prepared, 512, &[b'2'; 1024])?;
+    prepared.prepare(b"gid")?;
+
+    let mut unfinished = store.begin()?;
+    guarded.write(&mut unfinished, 512, &[b'3'; 1024])?;
+    unfinished.rmtree("tree")?;
+    let staged = unfinished.stage_file("image")?;
+    fs::write(&staged, "3").unwrap();
+    unfinished.publish(staged)?;
+    Ok(unfinished)
+}
+
 #[test]
-#[ignore = "writes the samples of a new format version, as root"]
+#[ignore = "writes the samples of a new release, as root"]
 fn write_samples() {
-    fs::create_dir(sample(NEWEST, "")).expect("this version has its samples already");
+    fs::create_dir(sample(NEWEST, "")).expect("this release has its samples already");
     let root = tempfile::tempdir().unwrap();
     let store = open(&root, Access::Create);
     let unfinished = fill_store(&store).unwrap();
@@ -237,6 +313,11 @@ fn write_samples() {
     tar(root.path(), "-czf", &sample(NEWEST, "killed.tar.gz"), &rest);
     drop((unfinished, store));
     tar(root.path(), "-czf", &sample(NEWEST, "closed.tar.gz"), &rest);
+
+    let root = tempfile::tempdir().unwrap();
+    let store = open(&root, Access::Create);
+    let _unfinished = fill_trees_and_pages(&store, root.path()).unwrap();
+    tar(root.path(), "-czf", &sample(NEWEST, "trees_and_pages.tar.gz"), &rest);
 
     with_table(|table| {
         let mut file = [0; 256];

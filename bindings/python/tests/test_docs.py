@@ -1,5 +1,7 @@
 """Runs every Python example of the README and the manual, and checks what they say of the code."""
 
+import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -20,6 +22,21 @@ class Facts(unittest.TestCase):
             {name: value.replace(",", "") for value, name in rows},
             dict(re.findall(r"#define (RESCIND_\w*MAX_\w+) (\d+)", header)),
         )
+
+    def test_the_python_reference_has_every_public_name_and_argument(self):
+        text = (PROJECT / "docs/python.md").read_text()
+        spans = re.findall(r"`([^`]*)`", text)
+        words = set(re.findall(r"\w+", " ".join(spans)))
+        for module in ("store", "transaction", "pages", "pool", "undo", "prepared", "sqlite"):
+            module = importlib.import_module(f"rescind.{module}")
+            self.assertLessEqual(set(module.__all__), words)
+            for member in map(module.__dict__.get, module.__all__):
+                calls = [member] if inspect.isfunction(member) else []
+                if inspect.isclass(member):
+                    calls = [call for _, call in inspect.getmembers(member, inspect.isfunction)]
+                for call in (call for call in calls if not call.__name__.startswith("_")):
+                    names = {call.__name__, *inspect.signature(call).parameters} - {"self"}
+                    self.assertLessEqual(names, words, call.__qualname__)
 
     def test_every_link_leads_somewhere(self):
         for page in PAGES:
