@@ -297,7 +297,7 @@ fn fill_trees_and_pages(store: &Store, root: &Path) -> rescind::store::Result<Tr
     guarded.write(&mut unfinished, 512, &[b'3'; 1024])?;
     unfinished.rmtree("tree")?;
     let staged = unfinished.stage_file("image")?;
-    fs::write(&staged, "3").unwrap();
+    fs::write(&staged, "three").unwrap();
     unfinished.publish(staged)?;
     Ok(unfinished)
 }

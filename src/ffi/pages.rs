@@ -36,7 +36,7 @@ impl Handle for rescind_pages {
 
 /// Where a file bears a mark from before its first change until nothing is pending on it, so that
 /// other programs can tell. The mark is "rscd" and a 16-byte token. Both stretches of 20 bytes lie
-/// within the first 512. Undo is applied only to a file that bears its token, and is otherwise set
+/// within the first 511. Undo is applied only to a file that bears its token, and is otherwise set
 /// aside. A guarded file is empty or has at least 512 bytes.
 #[repr(C)]
 pub struct rescind_guard {

@@ -266,3 +266,25 @@ fn threads_and_processes_that_are_killed_keep_a_paged_file_whole() {
         assert_eq!(raw(&place, "table")[..200], [0; 200]);
     }
 }
+
+#[test]
+fn a_guard_may_lie_anywhere_short_of_the_first_sectors_end() {
+    for (offset, spare) in [(0, 492), (492, 0), (usize::MAX, 0)] {
+        assert_eq!(kind(Guard::new(offset, spare)), ErrorKind::Argument);
+    }
+    for (offset, spare) in [(0, 20), (0, 491), (491, 0), (471, 491)] {
+        let (root, mut first) = (tempfile::tempdir().unwrap(), [7; PAGE]);
+        first[spare..][..20].fill(0);
+        let store = rescind::open(&root, Options::default()).unwrap();
+        let pages = store.pages("table", PAGE, Some(Guard::new(offset, spare).unwrap())).unwrap();
+        let mut committed = &[][..];
+        for (wanted, commits) in [(&first[..], false), (&first, true), (&[], false), (&[], true)] {
+            let mut transaction = store.begin().unwrap();
+            pages.resize(&mut transaction, 0).unwrap();
+            pages.write(&mut transaction, 0, wanted).unwrap();
+            if commits { transaction.commit() } else { transaction.rollback(true) }.unwrap();
+            committed = if commits { wanted } else { committed };
+            assert_eq!(fs::read(root.path().join("table")).unwrap(), committed);
+        }
+    }
+}

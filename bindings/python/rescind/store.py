@@ -171,7 +171,7 @@ class Store(Uncopyable):
     def pages(self, path: Path, page_bytes: int, guard: tuple[int, int] | None = None) -> Pages:
         """Opens a file of pages, and makes an empty one if there is none.
 
-        `guard` is where in the first 512 bytes the file bears a 20-byte mark while undo is pending,
+        `guard` is where in the first 511 bytes the file bears a 20-byte mark while undo is pending,
         and where it has 20 zeros that can hold what the mark covers.
         """
         pages = self._pages[object()] = Pages(self._root, self, path, page_bytes, guard)

@@ -18,7 +18,7 @@ pub(crate) const SECTOR_BYTES: usize = 512;
 /// Says whose undo a guarded file is waiting for. All zeros for a file that has no guard.
 pub(crate) type Token = [u8; GUARD_BYTES - GUARD_MARK.len()];
 
-/// Where in a file's first 512 bytes to keep a mark for as long as the file is unfit for other
+/// Where in a file's first 511 bytes to keep a mark for as long as the file is unfit for other
 /// programs to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Guard {
@@ -31,12 +31,13 @@ impl Guard {
     /// `spare_offset`, where the file must always have zeros.
     ///
     /// # Errors
-    /// `Argument` if the two overlap, or either ends beyond byte 512.
+    /// `Argument` if the two overlap, or either ends beyond byte 511.
     pub fn new(offset: usize, spare_offset: usize) -> Result<Self> {
+        // Short of the sector's end, so that an empty file with its guard is smaller than any other.
         if offset.abs_diff(spare_offset) < GUARD_BYTES
-            || offset.max(spare_offset) > SECTOR_BYTES - GUARD_BYTES
+            || offset.max(spare_offset) >= SECTOR_BYTES - GUARD_BYTES
         {
-            let cause = "a guard needs two separate stretches of 20 bytes within the first 512";
+            let cause = "a guard needs two separate stretches of 20 bytes within the first 511";
             return Err(Error::new(ErrorKind::Argument, cause));
         }
         Ok(Self { offset, spare_offset })

@@ -49,6 +49,7 @@ static rescind_status apply(rescind_transaction *transaction, uint32_t kind, con
 static rescind_transaction *publish(char version, uint64_t *xid) {
     char staged[4097];
     rescind_transaction *transaction = begin(xid);
+    OK(rescind_transaction_set_label(transaction, "upgrade"));
     OK(rescind_transaction_stage(transaction, "app", staged, sizeof staged));
     put(staged, "/main", version);
     OK(apply(transaction, RESCIND_FILE_PUBLISH, staged));
@@ -64,10 +65,9 @@ static void trees(void) {
     OK(rescind_transaction_commit(publish('1', NULL)));
     rescind_transaction *transaction = publish('2', &xid);
     rescind_details details = {.size_bytes = sizeof details};
-    OK(rescind_transaction_set_label(transaction, "two"));
     OK(rescind_store_details(store, xid, &details));
     OK(rescind_store_disk_bytes(store, &disk_bytes));
-    EXPECT(strcmp(details.label, "two") == 0 && details.held_bytes < disk_bytes);
+    EXPECT(strcmp(details.label, "upgrade") == 0 && details.held_bytes < disk_bytes);
     put(root, "/app/cache", 'c');
     OK(rescind_transaction_rollback(transaction, true));
     EXPECT(first_byte("/app/main") == '1' && first_byte("/image") == '1');

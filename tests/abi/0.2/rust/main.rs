@@ -37,6 +37,7 @@ fn signatures<'a>(_: &'a ()) {
 
 fn publish(store: &Store, version: &str) -> Outcome<Transaction> {
     let mut transaction = store.begin()?;
+    transaction.set_label(version.as_bytes())?;
     let (tree, file) = (transaction.stage("app")?, transaction.stage_file("image")?);
     fs::write(tree.join("main"), version)?;
     fs::write(&file, version)?;
@@ -47,10 +48,9 @@ fn publish(store: &Store, version: &str) -> Outcome<Transaction> {
 
 fn trees(store: &Store, root: &Path) -> Outcome {
     publish(store, "1")?.commit()?;
-    let mut transaction = publish(store, "2")?;
-    transaction.set_label(b"two")?;
+    let transaction = publish(store, "2")?;
     let Details { label, process, .. } = store.details(transaction.xid())?;
-    assert_eq!((label, process), (Some(b"two".to_vec()), Some(std::process::id())));
+    assert_eq!((label, process), (Some(b"2".to_vec()), Some(std::process::id())));
     fs::write(root.join("app/cache"), "theirs")?;
     transaction.rollback(true)?;
     let Kept { path, location, is_partial, .. } = store.kept()?.remove(0);
@@ -77,7 +77,7 @@ fn waits(store: &Store) -> Outcome {
     waiter.set_timeout(Duration::from_millis(1))?;
     assert_eq!(waiter.create("new", b"", DEFAULT_MODE).unwrap_err().owner(), Some(owner.xid()));
     waiter.set_timeout(Duration::from_secs(60))?;
-    let earlier = store::set_interrupt(Some(Box::new(|_| true)));
+    let earlier = store::set_interrupt(Some(std::rc::Rc::new(|_| true)));
     assert_eq!(waiter.reserve(7).unwrap_err().kind(), ErrorKind::Interrupted);
     store::set_interrupt(earlier);
     owner.commit()?;
