@@ -309,7 +309,7 @@ fn write_samples() {
     let root = tempfile::tempdir().unwrap();
     let store = open(&root, Access::Create);
     let unfinished = fill_store(&store).unwrap();
-    let rest = ["--sparse", "--numeric-owner", "--exclude=shared", "."];
+    let rest = ["--format=posix", "--sparse", "--numeric-owner", "--exclude=shared", "."];
     tar(root.path(), "-czf", &sample(NEWEST, "killed.tar.gz"), &rest);
     drop((unfinished, store));
     tar(root.path(), "-czf", &sample(NEWEST, "closed.tar.gz"), &rest);
