@@ -87,7 +87,7 @@ static void worst_cases(uint32_t count) {
 
 /* The most relations that the index will weigh, and only the last ones make it choose the pass. */
 static void wasted_planning(skewed_pool *p, const rescind_pool_index *index, uint32_t largest) {
-    size_t count = p->count / 240;
+    size_t count = p->count / 400;
     rescind_pool_target *targets = aligned_memory(count * sizeof *targets);
     for (uint32_t i = 0; i < count; i++)
         targets[i] =

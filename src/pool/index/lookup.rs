@@ -18,7 +18,7 @@ const BUCKET_LINES: u64 = 2;
 /// How many lines of a pass cost as much as one read out of order.
 const RANDOM_LINE_COST: u64 = 10;
 /// Choosing the pass may itself cost one part in this many of the pass.
-const PLANNING_SHARE: u64 = 12;
+const PLANNING_SHARE: u64 = 20;
 /// A pass of fewer lines is too short to be worth weighing exactly.
 const SHORTEST_PASS_LINES: u64 = 2048;
 /// How far ahead homes, and the buckets of a spread, are prefetched.

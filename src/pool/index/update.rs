@@ -22,7 +22,7 @@ use crate::prefetch::prefetch;
 const FIRST_LEVEL: u32 = sized(2, 1) as u32;
 /// A spread doubles when it has this many entries a bucket.
 const DENSITY: u32 = sized(8, 1) as u32;
-/// It also doubles when this many of its buckets in a row are full.
+/// It also doubles when this many of its buckets have been found full.
 const TRIES: u32 = 16;
 /// Once the spread has grown, a relation takes only this many entries at home. The rest are left for
 /// its small neighbours, which would otherwise hold the header long after it has gone.
@@ -133,7 +133,8 @@ impl Table<'_> {
         while header < header::LARGE {
             let spread = self.spread(header);
             for tried in 0..spread.min(TRIES) {
-                let number = (first_try(buffer) + tried) & (spread - 1);
+                // A long, odd stride, since the oldest buckets are the fullest and are neighbours.
+                let number = (first_try(buffer) + tried * ((spread * 5 / 8) | 1)) & (spread - 1);
                 if let Some(at) = self.claim_entry(self.spread_bucket(home, number), entry) {
                     let note = number as usize * ENTRIES + at - FIRST_ENTRY;
                     self.note(buffer).store(note as u16, Relaxed);
