@@ -54,10 +54,12 @@ pub(super) struct OneRelation {
 }
 
 impl OneRelation {
-    /// Nothing, unless the targets all name one relation, and only its low forks.
+    /// Fills it in place, since a copy would wait for these stores. Gives nothing unless the targets
+    /// all name one relation, and only its low forks.
     #[inline]
-    fn of(targets: impl Iterator<Item = Target>, presence: Presence) -> Option<Self> {
-        let (mut id, mut first_blocks) = (None, [EMPTY_BLOCK; DIRECT_FORKS + 1]);
+    fn fill(&mut self, targets: impl Iterator<Item = Target>, presence: Presence) -> Option<()> {
+        let (mut id, first_blocks) = (None, &mut self.first_blocks);
+        first_blocks.fill(EMPTY_BLOCK);
         for target in targets {
             let named = match target {
                 Target::Truncate { tablespace, database, relation, fork, first_block } => {
@@ -76,7 +78,7 @@ impl OneRelation {
                 return None;
             }
         }
-        Some(Self { id: id?, first_blocks })
+        id.map(|id| self.id = id)
     }
 
     #[inline(always)]
@@ -219,8 +221,8 @@ impl<'a> Query<'a> {
         let builder = Builder::over(bytes, geometry).ok_or(ErrorKind::Internal)?;
         builder.header.target_count = target_count as u32;
         builder.header.presence = layout.presence();
-        match OneRelation::of(targets.clone(), layout.presence()) {
-            Some(one) => (builder.header.one, builder.header.relation_count) = (one, 1),
+        match builder.header.one.fill(targets.clone(), layout.presence()) {
+            Some(()) => builder.header.relation_count = 1,
             None => builder.add_all(targets),
         }
         region.stamp(SIGNATURE, geometry.size_bytes())?;

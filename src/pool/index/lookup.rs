@@ -11,6 +11,7 @@ use super::lanes::{set_bits, with_note};
 use super::table::{ENTRIES, RUN, Relation, STRIPES, header};
 use crate::Error;
 use crate::pool::cursor::{Cursor, HELD_WORDS, stage};
+use crate::pool::target::Tag;
 use crate::pool::{Pool, Query};
 use crate::prefetch::prefetch;
 
@@ -136,7 +137,7 @@ impl Index<'_> {
     #[inline(always)]
     fn begin(&self, pool: &Pool<'_>, relation: Relation, cursor: &mut Cursor) {
         let home = self.table.home_of(relation);
-        self.table.read_entries(relation, home, |buffer| hold(pool, cursor, buffer));
+        self.hold_entries(pool, relation, home, cursor);
         let header = self.table.header(home).load(Relaxed);
         let spread = self.table.spread(header);
         for number in spread.saturating_sub(PREFETCH_BUCKETS)..spread {
@@ -145,6 +146,19 @@ impl Index<'_> {
         cursor.relations_begun += 1;
         cursor.spread_left = spread;
         cursor.next = if header >= header::LARGE { cursor.first } else { u32::MAX };
+    }
+
+    #[inline(always)]
+    fn hold_entries(
+        &self,
+        pool: &Pool<'_>,
+        relation: Relation,
+        bucket: usize,
+        cursor: &mut Cursor,
+    ) {
+        let mut filled = cursor.filled;
+        self.table.read_entries(relation, bucket, |buffer| hold(pool, cursor, &mut filled, buffer));
+        cursor.filled = filled;
         cursor.count_lines(BUCKET_LINES);
     }
 
@@ -159,8 +173,7 @@ impl Index<'_> {
                 table.prefetch_bucket(table.spread_bucket(home, ahead));
             }
             let bucket = table.spread_bucket(home, cursor.spread_left);
-            table.read_entries(relation, bucket, |buffer| hold(pool, cursor, buffer));
-            cursor.count_lines(BUCKET_LINES);
+            self.hold_entries(pool, relation, bucket, cursor);
         }
     }
 
@@ -176,7 +189,11 @@ impl Index<'_> {
             lines += 1;
             let members = with_note(run, relation.fingerprint());
             if members != 0 {
-                set_bits(members).for_each(|at| hold(pool, cursor, (number * RUN + at) as u32));
+                let mut filled = cursor.filled;
+                for at in set_bits(members) {
+                    hold(pool, cursor, &mut filled, (number * RUN + at) as u32);
+                }
+                cursor.filled = filled;
                 if cursor.filled as usize + RUN > HELD_WORDS {
                     cursor.next = ((number + 1) * RUN) as u32;
                     break;
@@ -188,11 +205,11 @@ impl Index<'_> {
 }
 
 #[inline(always)]
-fn hold(pool: &Pool<'_>, cursor: &mut Cursor, buffer: u32) {
+fn hold(pool: &Pool<'_>, cursor: &mut Cursor, filled: &mut u32, buffer: u32) {
     if (cursor.first..cursor.end).contains(&buffer) {
         pool.prefetch(buffer);
-        cursor.held[cursor.filled as usize % HELD_WORDS] = buffer;
-        cursor.filled += 1;
+        cursor.held[*filled as usize % HELD_WORDS] = buffer;
+        *filled += 1;
     }
 }
 
@@ -200,12 +217,25 @@ fn hold(pool: &Pool<'_>, cursor: &mut Cursor, buffer: u32) {
 /// left for that relation's turn.
 #[inline]
 fn take_matches(pool: &Pool<'_>, query: &Query<'_>, cursor: &mut Cursor, out: &mut [u32]) -> usize {
-    let Some(id) = query.relation(cursor.relations_begun.wrapping_sub(1)) else { return 0 };
+    match (query.one_relation(), query.relation(cursor.relations_begun.wrapping_sub(1))) {
+        (_, None) => 0,
+        (Some(one), _) => take_where(*pool, cursor, out, |tag| one.matches(tag)),
+        (_, Some(id)) => take_where(*pool, cursor, out, |tag| tag.id == id && query.matches(tag)),
+    }
+}
+
+#[inline(never)]
+fn take_where(
+    pool: Pool<'_>,
+    cursor: &mut Cursor,
+    out: &mut [u32],
+    matches: impl Fn(Tag) -> bool,
+) -> usize {
     let held = cursor.held.get(cursor.taken as usize..cursor.filled as usize).unwrap_or_default();
     let (mut count, mut examined) = (0, 0);
     for &buffer in held {
         let Some(next) = out.get_mut(count) else { break };
-        if pool.tag(buffer).is_some_and(|tag| tag.id == id && query.matches(tag)) {
+        if pool.tag(buffer).is_some_and(&matches) {
             *next = buffer;
             count += 1;
         }
