@@ -6,12 +6,14 @@
 //!
 //! A group is one descriptor from each stream. A sieve reads one field of a group and rules most
 //! of it out. Only those that pass have their whole tag read and matched.
+//!
+//! A pool that fits in the cache has no latency to hide, so one relation is sought there in order.
 
 use static_assertions::const_assert;
 
 use super::cursor::{Cursor, HELD_WORDS, stage};
 use super::descriptors::{Pool, load};
-use super::query::Query;
+use super::query::{OneRelation, Query};
 use super::target::Tag;
 use crate::Error;
 
@@ -23,6 +25,8 @@ const WINDOW: u32 = STREAMS * STREAM_BUFFERS;
 const PREFETCH_AHEAD: u32 = 8;
 /// A pool of fewer lines is likely to be in the caches, where prefetching only costs.
 const PREFETCH_FROM_LINES: u64 = 1 << 18;
+/// A pool of at most this many lines is read in order.
+const IN_ORDER_LINES: u64 = 1 << 15;
 
 const_assert!(WINDOW as usize <= HELD_WORDS * 32);
 
@@ -49,6 +53,14 @@ impl Pool<'_> {
         cursor.enter(stage::PASS)?;
         let nothing_wanted = query.relation_count() == 0 && !query.drops_databases();
         let end = if nothing_wanted { 0 } else { cursor.end.min(self.buffer_count()) };
+        if let Some(one) = query.one_relation()
+            && self.lines_in(self.buffer_count()) <= IN_ORDER_LINES
+        {
+            let (first, next) = (cursor.next, &mut cursor.next);
+            let count = self.scan_in_order(one, next, end, out);
+            cursor.count_lines(self.lines_in(cursor.next - first));
+            return Ok(count);
+        }
         let mut count = 0;
         loop {
             count += take_matches(cursor, &mut out[count..]);
@@ -63,6 +75,43 @@ impl Pool<'_> {
             cursor.taken = 0;
             cursor.filled = if found_any { window.len.div_ceil(32) } else { 0 };
         }
+    }
+
+    /// Moves `next` towards `end` until `out` is full.
+    #[inline(never)]
+    fn scan_in_order(self, one: &OneRelation, next: &mut u32, end: u32, out: &mut [u32]) -> usize {
+        let (mut at, end, mut count) = (*next, end.min(self.buffer_count()), 0);
+        while at < end && count < out.len() {
+            // SAFETY: `at < end`, and `end` is within the pool.
+            at = unsafe { self.seek(one.id.relation, at, end) };
+            // Written before it is known to match, which spares an unpredictable branch.
+            out[count] = at;
+            count += usize::from(self.tag(at).is_some_and(|tag| one.matches(tag)));
+            at += 1;
+        }
+        *next = at;
+        count
+    }
+
+    /// The first buffer of `at..end` that may have this relation number.
+    ///
+    /// # Safety
+    /// The range is in the pool, and not empty.
+    #[inline(always)]
+    unsafe fn seek(self, relation: u32, mut at: u32, end: u32) -> u32 {
+        const UNROLLED: u32 = 8;
+        let mut field = self.address(at, self.relation);
+        while end - at > UNROLLED {
+            for member in 0..UNROLLED {
+                // SAFETY: it is a field of a buffer before `end`.
+                if unsafe { load(field) } == relation {
+                    return at + member;
+                }
+                field = field.wrapping_add(self.stride as usize);
+            }
+            at += UNROLLED;
+        }
+        at
     }
 }
 

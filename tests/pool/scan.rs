@@ -26,6 +26,19 @@ fn the_scan_agrees_with_the_model() {
 }
 
 #[test]
+fn one_relation_is_found_alike_in_a_pool_that_fits_the_cache_and_in_one_that_does_not() {
+    for buffers in [1, 8, 9, 17, 32_768, 32_769, 70_001] {
+        let random = &mut Rng::with_seed(buffers.into());
+        let host = Host::postgres((0..buffers).map(|at| [1, 5 + at % 2, 7 + at % 11, 0, at]));
+        for capacity in [1, 7, 100_000] {
+            let targets = [truncate([1, 5, 7, 0, random.u32(..buffers)])];
+            host.check_scan(&targets, random_range(random, buffers), capacity);
+            assert!(!host.check_scan(&[drop_relation(1, 5, 7)], ALL, capacity).is_empty());
+        }
+    }
+}
+
+#[test]
 fn a_hundred_thousand_targets_take_one_pass() {
     let host = Host::postgres((0..200_000).map(|buffer| [1, 5, buffer, 0, 0]));
     let targets: Vec<_> = (0..100_000).map(|half| drop_relation(1, 5, 2 * half)).collect();
@@ -67,14 +80,18 @@ fn workers_split_a_pass_with_a_copy_of_the_query() {
 
 #[test]
 fn retags_of_other_buffers_hide_nothing() {
-    let host = Host::postgres((0..20_000).map(|buffer| [1, 5, 7, 0, buffer]));
+    [20_000, 40_000].into_iter().for_each(scan_during_retags);
+}
+
+fn scan_during_retags(buffers: u32) {
+    let host = Host::postgres((0..buffers).map(|buffer| [1, 5, 7, 0, buffer]));
     let (stop, mut scratch) = (AtomicBool::new(false), Vec::new());
     let query = host.query(&mut scratch, &[drop_relation(1, 5, 7)]);
     let scans = std::thread::scope(|scope| {
         scope.spawn(|| {
             let random = &mut Rng::with_seed(1);
             while !stop.load(Relaxed) {
-                host.write(random.u32(..10_000) * 2 + 1, [1, 5, random.u32(7..9), 0, 0]);
+                host.write(random.u32(..buffers / 2) * 2 + 1, [1, 5, random.u32(7..9), 0, 0]);
             }
         });
         let scan = |_| {
@@ -86,6 +103,6 @@ fn retags_of_other_buffers_hide_nothing() {
         scans
     });
     for found in scans {
-        assert!(found.into_iter().filter(|buffer| buffer % 2 == 0).eq((0..20_000).step_by(2)));
+        assert!(found.into_iter().filter(|buffer| buffer % 2 == 0).eq((0..buffers).step_by(2)));
     }
 }
