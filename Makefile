@@ -87,7 +87,7 @@ test-rust:
 
 # Every interleaving of the buffer index's updates, and of the store's mutex. Another cfg, so another target folder.
 test-loom:
-	RUSTFLAGS="--cfg loom" $(CARGO) test --lib --no-default-features \
+	RUSTFLAGS="--cfg loom" CARGO_PROFILE_DEV_OPT_LEVEL=0 $(CARGO) test --lib --no-default-features \
 	    --target-dir $(CARGO_TARGET_DIR)/loom model_check
 
 # Real kills, with processes of two C libraries in one store. MUSL_CARGO is a cargo that has the target.

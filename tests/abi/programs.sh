@@ -12,7 +12,8 @@ trap 'rm -rf "$scratch"' EXIT
 export RESCIND_LIBRARY=$PWD/build/lib/librescind.so.0 PATH=$PWD/build/bin:$PATH
 export PYTHONDONTWRITEBYTECODE=1
 
-${CARGO:-cargo} build --quiet --lib --no-default-features --features std --target-dir "$target"
+CARGO_PROFILE_DEV_OPT_LEVEL=0 \
+    ${CARGO:-cargo} build --quiet --lib --no-default-features --features std --target-dir "$target"
 for release in tests/abi/*/; do
     "${RUSTC:-rustc}" --edition 2024 --cap-lints allow -o "$scratch/program" "$release/rust/main.rs" \
         --extern rescind="$target/debug/librescind.rlib" -L dependency="$target/debug/deps"

@@ -49,6 +49,9 @@ PYTHON
 }
 
 python_packages() {
+    # Each of these builds starts afresh, and optimising would take most of their time.
+    export CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off
+    export CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
     "$python" -m venv venv
     use_python_package "$root"
     use_python_package "git+file://$root@$(git -C "$root" rev-parse HEAD)"
