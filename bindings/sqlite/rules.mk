@@ -1,5 +1,6 @@
 # make sqlite        the VFS, as the loadable extension build/lib/rescind_sqlite.so
-# make test-sqlite   SQLite's own suites through it; SQLITE_SOURCE=DIR saves the download
+# make test-sqlite   SQLite's own suites through it; SQLITE_SOURCE=DIR saves the download, and
+#                    RESCIND_QUICK=1 runs the longest files in one build and not in both
 
 SQLITE_VFS := $(wildcard bindings/sqlite/src/*.c)
 SQLITE_VFS_INPUTS := $(SQLITE_VFS) $(wildcard bindings/sqlite/src/*.h) include/rescind.h
@@ -48,7 +49,7 @@ $(SQLITE_BUILD)/tcl/testfixture: $(SQLITE_SUITES)/register.c $(SQLITE_SOURCE)/VE
 	    { echo "SQLite's suite needs Tcl: apt-get install tcl-dev" >&2; exit 1; }
 	rm -rf $(@D) && mkdir -p $(@D)
 	cd $(@D) && { $(abspath $(SQLITE_SOURCE))/configure --disable-shared --disable-readline \
-	    CFLAGS='-O0 -w -DSQLITE_DEBUG -DSQLITE_EXTRA_INIT=register_rescind' && \
+	    CFLAGS='-O1 -w -DSQLITE_DEBUG -DSQLITE_EXTRA_INIT=register_rescind' && \
 	    MAKEFLAGS= make testfixture LIBS="$(abspath $<) $(SQLITE_LINK)"; \
 	    } >build.log 2>&1 || { tail -n 20 build.log; exit 1; }
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 SOURCE, PROGRAMS, *BUILDS = (Path(argument).resolve() for argument in sys.argv[1:])
 TCL_FILES = ("trans*.test", "savepoint*.test", "*vacuum*.test", "attach*.test", "rollback*.test")
+# Together they take nine tenths of the time.
+LONG_FILES = ("savepoint4", "savepoint6", "savepointfault", "trans2", "vacuum3", "vacuum6")
 TCL_DRIVER = Path(__file__).resolve().with_name("without_wal.tcl")
 # Some tests need a file that they cannot read.
 AS_ANY_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
@@ -94,8 +96,9 @@ def jobs() -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"{build.name}: speedtest1", partial(speedtest1, build)
         for script in MPTEST_SCRIPTS:
             yield f"{build.name}: mptest {script}", partial(mptest, build, script)
+        is_brief = "RESCIND_QUICK" in os.environ and build != BUILDS[-1]
         for path in files:
-            if not is_excluded(path.name):
+            if not is_excluded(path.name) and not (is_brief and path.stem in LONG_FILES):
                 yield f"{build.name}: {path.name}", partial(tcl, build, path)
 
 
