@@ -13,7 +13,6 @@ use crate::ErrorKind;
 use crate::os::error::{Error, Result};
 use crate::os::memory;
 use crate::undo::Record;
-use crate::undo::pending::Pending;
 
 /// A batch stops growing at this size, whatever its budget.
 const MOST_BYTES: usize = 4 << 20;
@@ -80,9 +79,11 @@ impl Batch {
     fn gather(
         engine: &Arc<Engine>,
         lease: Lease,
-        mut pending: Pending,
+        key: Option<u64>,
+        lowest: u64,
         budget_records: usize,
     ) -> Result<Self> {
+        let mut pending = lease.pending(key, lowest)?;
         let budget = budget_records.min(lease.most_records());
         let expected =
             if pending.head().is_some() { budget.min(lease.records() as usize) } else { 1 };
@@ -93,10 +94,13 @@ impl Batch {
             pending.position().filter(|_| starts.len() < budget && 8 * bytes.len() < MOST_BYTES)
         {
             let (start, before) = (bytes.len(), pending);
-            match reader
-                .read(position, &mut bytes)
-                .and_then(|record| lease.advance(&mut pending, &record))
-            {
+            let is_pending = reader.read(position, &mut bytes).and_then(|record| {
+                if let (Some(key), None) = (key, pending.head()) {
+                    reader.expect_key(&record, key)?;
+                }
+                lease.advance(&mut pending, &record)
+            });
+            match is_pending {
                 Ok(true) => starts.push((start, position)),
                 Ok(false) => bytes.truncate(start),
                 Err(error) if starts.is_empty() => return Err(error),
@@ -142,8 +146,7 @@ impl Batch {
                 return Err(Error::new(ErrorKind::NotReady, cause));
             }
         };
-        let pending = lease.pending(key, lowest)?;
-        let batch = Self::gather(engine, lease, pending, budget_records)?;
+        let batch = Self::gather(engine, lease, key, lowest, budget_records)?;
         // With none to apply, the head may still have passed settled records.
         if batch.records.is_empty() { batch.confirm(0).map(|()| None) } else { Ok(Some(batch)) }
     }

@@ -6,7 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 
 use rescind::ErrorKind;
-use rescind::store::Store;
+use rescind::store::{Scope, Store};
+use rescind::undo::NewRecord;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::child::killed_after;
 use crate::costs::peak_heap_bytes;
@@ -250,4 +252,43 @@ fn a_missing_short_or_blank_store_file_gives_the_right_result_or_a_clear_error()
             }
         }
     }
+}
+
+/// Gives the first key of each record another value, and the record the checksum for that.
+fn forge_keys(place: &Place) {
+    let (mut log, mut at) = (fs::read(place.at(".rescind/log")).unwrap(), 0);
+    while let size @ 40.. = u32::from_le_bytes(*log[at + 8..].first_chunk().unwrap()) as usize {
+        let record = &mut log[at..at + size];
+        let seed = u64::from_le_bytes(*record.first_chunk().unwrap()) ^ xxh3_64(&record[8..]);
+        if record[14] != 0 {
+            record[40] ^= 1;
+        }
+        let checksum = seed ^ xxh3_64(&record[8..]);
+        record[..8].copy_from_slice(&checksum.to_le_bytes());
+        at += size.next_multiple_of(8);
+    }
+    File::options()
+        .write(true)
+        .open(place.at(".rescind/log"))
+        .unwrap()
+        .write_all_at(&log, 0)
+        .unwrap();
+}
+
+#[test]
+fn a_key_whose_record_names_another_is_an_error_and_not_an_endless_undo() {
+    let place = Place::with(&["file"]);
+    fs::write(place.at("table"), [1; 1024]).unwrap();
+    let store = rescind::open(&place.root, quiet().geometry(SMALL)).unwrap();
+    let pages = store.pages("table", 512, None).unwrap();
+    let mut aborted = store.begin().unwrap();
+    aborted.append(NewRecord::page_image(&7, 0, b"old")).unwrap();
+    aborted.chmod("file", 0o600).unwrap();
+    pages.write(&mut aborted, 512, &[2; 512]).unwrap();
+    aborted.rollback(false).unwrap();
+    forge_keys(&place);
+
+    assert_eq!(kind(store.pull(Scope::Key(7), 1)), ErrorKind::Damaged);
+    assert_eq!(kind(store.settle("file")), ErrorKind::Damaged);
+    assert_eq!(kind(pages.write(&mut store.begin().unwrap(), 512, &[3; 512])), ErrorKind::Damaged);
 }

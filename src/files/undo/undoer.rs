@@ -122,7 +122,7 @@ pub(crate) fn settle_with(
     };
     let Some(mut undoer) = Undoer::wait(site, owner.xid, Need::Key)? else { return Ok(()) };
     while let position @ 1.. = undoer.newest(key)? {
-        if undoer.undo_alone(position, 0)? {
+        if undoer.undo_alone(key, position, 0)? {
             continue;
         }
         undoer.unwind_afresh(position)?;
@@ -367,24 +367,26 @@ impl<'u> Undoer<'u> {
 
     fn undo_key_alone(&mut self, key: u64) -> Result<bool> {
         while let position @ 1.. = self.newest(key)? {
-            if !self.undo_alone(position, 0)? {
+            if !self.undo_alone(key, position, 0)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Undoes a record after the newer ones on its keys, and no others. False if that cannot be done.
-    fn undo_alone(&mut self, position: u64, depth: u32) -> Result<bool> {
+    /// Undoes a key's record after the newer ones on its keys, and no others. False if that cannot be
+    /// done.
+    fn undo_alone(&mut self, key: u64, position: u64, depth: u32) -> Result<bool> {
         let mut bytes = Vec::new();
         let record = self.reader.read(position, &mut bytes)?;
+        self.reader.expect_key(&record, key)?;
         let inverse = payload::decode(&record)?;
         if depth == MOST_DEPTH || is_share(&inverse) || self.waits_on_its_file(&record, &inverse)? {
             return Ok(false);
         }
         for &key in record.keys() {
             while let Some(newer) = Some(self.newest(key)?).filter(|&newest| newest > position) {
-                if !self.undo_alone(newer, depth + 1)? {
+                if !self.undo_alone(key, newer, depth + 1)? {
                     return Ok(false);
                 }
             }
@@ -481,6 +483,7 @@ impl<'u> Undoer<'u> {
         depth: u32,
     ) -> Result<bool> {
         let (root, xid, position) = (self.site.root, self.lease.xid(), record.position());
+        let Some(next_key) = keys::of_successor(record, inverse) else { return Ok(true) };
         while let next @ 1.. = self.successor(record, inverse)? {
             if self.detours()?.last_replacement(position).is_some() {
                 break;
@@ -491,9 +494,8 @@ impl<'u> Undoer<'u> {
                 .and_then(|here| restore::file_at(root, &mut self.directories, &here.places()[1]));
             let owner = there
                 .map_or(Ok(None), |(stat, _)| self.site.owner(keys::inode(root, &stat), None))?;
-            let last = owner
-                .filter(|(owner, _)| owner.xid == xid)
-                .map_or(Ok(0), |(_, key)| self.newest(key))?;
+            let last_key = owner.filter(|(owner, _)| owner.xid == xid).map(|(_, key)| key);
+            let last = last_key.map_or(Ok(0), |key| self.newest(key))?;
             if let (true, Some((_, there))) = (last > next, there)
                 && self.may_detour()?
                 && self.ends_run(last, inverse, &there)?
@@ -502,7 +504,8 @@ impl<'u> Undoer<'u> {
                 let added = self.detours.take().unwrap_or_default().add(root, xid, position, there);
                 return unless_fatal(added);
             }
-            if !self.undo_alone(last.max(next), depth + 1)? {
+            let key = last_key.filter(|_| last > next).unwrap_or(next_key);
+            if !self.undo_alone(key, last.max(next), depth + 1)? {
                 return Ok(false);
             }
         }

@@ -62,6 +62,17 @@ impl<'b> Reader<'b> {
         Ok(record)
     }
 
+    /// Checks that the record last read, to which a key's entry led, is on that key. Undoing any
+    /// other would leave the key pending for ever.
+    #[inline]
+    pub fn expect_key(&self, record: &Record<'_>, key: u64) -> Result<()> {
+        if record.keys().contains(&key) {
+            return Ok(());
+        }
+        let error = crate::Error::damaged("a key's link leads to another key's record", 0);
+        Err(self.books.log.damage(error, self.last_read.extent, record.position()))
+    }
+
     /// A key's newest pending record, or its oldest. It needs no lease, since it holds the mutex.
     pub fn on_key<'r>(
         &mut self,
@@ -88,7 +99,8 @@ impl<'b> Reader<'b> {
         }
         self.last_read = ledger.segments.segment_at(position)?;
         buffer.clear();
-        self.copy(position, buffer).map(Some)
+        let record = self.copy(position, buffer)?;
+        self.expect_key(&record, key).map(|()| Some(record))
     }
 
     /// Visits the records of these families, newest first, until `visit` gives false or the
