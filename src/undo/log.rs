@@ -174,6 +174,7 @@ impl<'a> Log<'a> {
 }
 
 const OUTSIDE: &str = "a link points outside the log";
+const MEMORY_PAGE_BYTES: usize = 4096;
 
 struct Ring<'a> {
     bytes: &'a [u8],
@@ -191,6 +192,17 @@ impl<'a> Ring<'a> {
             let (header, _) = Header::ref_from_prefix(self.bytes_at(position)?).ok()?;
             (1..position).contains(&header.previous).then_some(header.previous)
         })
+    }
+
+    /// Starts fetching each memory page of a record: the processor's own prefetch stops at them.
+    #[inline]
+    fn prefetch_pages(&self, position: u64, likely_bytes: usize) {
+        let Some(bytes) = self.bytes_at(position) else { return };
+        let (start, likely_bytes) = (bytes.as_ptr(), likely_bytes.min(bytes.len()));
+        for page in (start.align_offset(MEMORY_PAGE_BYTES)..likely_bytes).step_by(MEMORY_PAGE_BYTES)
+        {
+            (0..4).for_each(|line| prefetch(start.wrapping_add(page + 64 * line)));
+        }
     }
 
     /// The bytes from `position` to the end of the log or the wrap.
@@ -264,6 +276,9 @@ impl Walk {
         if let Ok((header, _)) = Header::ref_from_prefix(bytes) {
             let ahead = bytes.as_ptr().wrapping_sub(header.distance as usize);
             (0..4).for_each(|line| prefetch(ahead.wrapping_add(56 * line)));
+            if header.size_bytes as usize >= MEMORY_PAGE_BYTES {
+                ring.prefetch_pages(header.previous, header.size_bytes as usize);
+            }
         }
         let record = Record::decode(bytes, self.next, 0)?;
         if record.xid != self.xid {
