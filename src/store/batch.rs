@@ -1,5 +1,6 @@
 //! Undo of the host's records: it pulls a batch, applies it, and confirms.
 
+use std::boxed::Box;
 use std::fmt;
 use std::sync::Arc;
 use std::vec::Vec;
@@ -41,7 +42,8 @@ pub struct Batch {
     bytes: Vec<u64>,
     /// The chain's head after them all, if they come from the head.
     head: Option<u64>,
-    lease: Lease,
+    /// Boxed, so that a pull that finds nothing has little to move.
+    lease: Box<Lease>,
     /// After the lease, which needs the store to be open.
     engine: Arc<Engine>,
 }
@@ -121,7 +123,8 @@ impl Batch {
             ))
         };
         let records = starts.into_iter().map(view).collect();
-        Ok(Self { records, bytes, head: pending.head(), lease, engine: engine.clone() })
+        let (head, lease) = (pending.head(), Box::new(lease));
+        Ok(Self { records, bytes, head, lease, engine: engine.clone() })
     }
 
     /// The next records of one transaction: those on `key`, or else all at or after `lowest`.
