@@ -87,6 +87,6 @@ int main(void) {
     report_heading("undo: 8 interleaved chains / a C walker with the same checks");
     apply_images("random pages", records, 100, 1, 1.2);
     apply_images("about 8 a page in a row", records, 100, 8, 1.2);
-    apply_images("random pages", records / 20, PAGE_BYTES, 1, 0);
+    apply_images("random pages", records / 20, PAGE_BYTES, 1, 1);
     return 0;
 }
