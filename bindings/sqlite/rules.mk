@@ -1,6 +1,6 @@
 # make sqlite        the VFS, as the loadable extension build/lib/rescind_sqlite.so
 # make test-sqlite   SQLite's own suites through it; SQLITE_SOURCE=DIR saves the download, and
-#                    RESCIND_QUICK=1 runs the longest files in one build and not in both
+#                    RESCIND_QUICK=1 runs fewer seeds, and the longest files in one build only
 
 SQLITE_VFS := $(wildcard bindings/sqlite/src/*.c)
 SQLITE_VFS_INPUTS := $(SQLITE_VFS) $(wildcard bindings/sqlite/src/*.h) include/rescind.h
@@ -24,7 +24,8 @@ SQLITE_LINK := -L$(CURDIR)/build/lib -l:rescind_sqlite.so -l:$(SONAME)
 .PHONY: test-sqlite test-sqlite-abi test-sqlite-suites test-sqlite-django
 test-sqlite: test-sqlite-abi test-sqlite-suites test-sqlite-django $(SQLITE_BUILD)/eager/rescind_sqlite.so all
 	RESCIND_LIBRARY="$(CURDIR)/$(SQLITE_BUILD)/eager/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
-	    RESCIND_SEEDS=40 $(PYTHON) -m unittest discover -s bindings/python/tests -p test_sqlite_twin.py
+	    RESCIND_SEEDS=$(if $(RESCIND_QUICK),16,40) \
+	    $(PYTHON) -m unittest discover -s bindings/python/tests -p test_sqlite_twin.py
 
 $(SQLITE_BUILD)/source/VERSION:
 	$(SQLITE_SUITES)/fetch_source.sh $(@D)
