@@ -61,6 +61,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok((store, pages)) = open(root.path()) else { return };
     let read = |view| pages.read(view, 0, &mut [0; 5 * PAGE_BYTES]);
     let _ = (read(View::Committed), store.rollback_prepared(b"gid", how & 64 == 0));
-    let _ = (read(View::Latest), change(&store, &pages, 3).and_then(Transaction::commit));
+    let _ = read(View::Latest);
+    // A forged record may give the file any size, and shrinking logs each page that it cuts off.
+    if !pages.size_bytes(View::Latest).is_ok_and(|size_bytes| size_bytes > 1 << 20) {
+        let _ = change(&store, &pages, 3).and_then(Transaction::commit);
+    }
     let _ = (store.drain(), store.verify());
 });
