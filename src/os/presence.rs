@@ -29,6 +29,7 @@ const TURN: u32 = MAX_PROCESSES as u32 + 1;
 const HAS_LEFT: u32 = 1 << 31;
 /// How soon a waiter notices that a process has died, or that it should give up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+const UNLOCK_ATTEMPTS: u32 = 16;
 
 /// The open lock file.
 pub(crate) struct Gate {
@@ -42,7 +43,7 @@ pub(crate) struct Turn<'g>(&'g Gate);
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let _ = self.0.lock(TURN, Lock::Release).or_else(|_| self.0.lock(TURN, Lock::Release));
+        let _ = self.0.unlock(TURN);
         self.0.has_turn.store(0, SeqCst);
     }
 }
@@ -65,9 +66,14 @@ impl Gate {
         Ok(())
     }
 
-    /// Unlocking can fail for want of memory, which would shut everyone else out, so it tries twice.
     pub fn release(&self) -> Result<()> {
-        self.lock(0, Lock::Release).or_else(|_| self.lock(0, Lock::Release)).map(drop)
+        self.unlock(0)
+    }
+
+    /// It can fail for want of memory, which would shut everyone else out, so it tries again.
+    fn unlock(&self, byte: u32) -> Result<()> {
+        let attempt = || self.lock(byte, Lock::Release).map(drop);
+        (1..UNLOCK_ATTEMPTS).fold(attempt(), |result, _| result.or_else(|_| attempt()))
     }
 
     /// Waits until no other thread or process has the turn. Its holder waits for nothing else.

@@ -132,6 +132,16 @@ fn each_call_fails_in_turn() {
     }
 }
 
+/// A second try at letting go of a lock may fail as the first did.
+#[test]
+fn three_calls_in_a_row_fail_in_turn() {
+    let script = Script { steps: 150, ..Script::random(501_790_357_602) };
+    for call in 1..200 {
+        let world = Script { failing: (call..call + 3).collect(), ..script.clone() }.run();
+        assert!(world.sim.state().failures > 0);
+    }
+}
+
 /// The index is checked, and built again, so its syncs buy only speed.
 #[test]
 fn a_disk_that_ignores_the_syncs_of_the_index_loses_nothing() {
