@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 
 use super::kept::{self, Keeper};
+use super::records::place::is_plain;
 use super::root::Root;
 use super::walk::{Visit, open_up, walk};
 use crate::os::disk::{Change, Errno, Fd, FileType, Io, Open, Stat};
@@ -133,7 +134,7 @@ impl<'b> Inventory<'b> {
     fn parse(bytes: &'b [u8]) -> Option<Self> {
         let (head, rest) = Head::read_from_prefix(bytes).ok()?;
         let (path, entries) = rest.split_at_checked(head.path_bytes as usize)?;
-        (head.checksum == checksum(&head, path, entries)).then_some(())?;
+        (head.checksum == checksum(&head, path, entries) && is_plain(path)).then_some(())?;
         Some(Self { top: head.top, path, entries: FromBytes::ref_from_bytes(entries).ok()? })
     }
 

@@ -14,7 +14,7 @@ use std::vec::Vec;
 
 use super::paged::aside::{self, Aside};
 use super::paths::directories::{Directories, Directory};
-use super::records::place::Place;
+use super::records::place::{Place, is_plain};
 use super::root::Root;
 use crate::os::disk::{Change, Errno, Fd, Io, Open};
 use crate::os::error::{DIRECTORY, Doing, Error, Result, own_path};
@@ -97,17 +97,23 @@ impl<'r> Keeper<'r> {
     fn make_room(&mut self, location: &[u8]) -> Result<Option<Arc<Directory>>> {
         let (root, (above, name)) = (self.root, split(location));
         let is_in_the_way = |errno| matches!(errno, Errno::NOTDIR | Errno::LOOP | Errno::ACCESS);
-        let mut parent = self.directories.root(root);
+        // Nothing earlier lies in a new directory, so another would be no better.
+        let (mut parent, mut is_new) = (self.directories.root(root), false);
         for name in above.split(|&byte| byte == b'/') {
             match root.disk.change(parent.fd, name, Change::MakeDirectory(0o700)) {
-                Ok(()) => root.sync_directory(parent.fd)?,
+                Ok(()) => {
+                    is_new = true;
+                    root.sync_directory(parent.fd)?;
+                }
                 Err(errno) if errno == Errno::EXIST || is_in_the_way(errno) => {}
                 Err(errno) => return Err(failed(errno)),
             }
             let child = (root.disk.stat(parent.fd, name))
                 .and_then(|stat| self.directories.child(root, &parent, name, &stat));
             parent = match child {
-                Err(errno) if is_in_the_way(errno) && parent.path.len() > DIRECTORY.len() => {
+                Err(errno)
+                    if is_in_the_way(errno) && !is_new && parent.path.len() > DIRECTORY.len() =>
+                {
                     return Ok(None);
                 }
                 child => child.map_err(failed)?,
@@ -119,8 +125,8 @@ impl<'r> Keeper<'r> {
             .and_then(|()| root.disk.stat(parent.fd, name))
         {
             Err(Errno::NOENT) => Ok(Some(parent)),
-            Ok(_) | Err(Errno::ACCESS) => Ok(None),
-            Err(errno) => Err(failed(errno)),
+            Ok(_) | Err(Errno::ACCESS) if !is_new => Ok(None),
+            other => Err(failed(other.err().unwrap_or(Errno::EXIST))),
         }
     }
 
@@ -161,9 +167,6 @@ fn parse(note: &[u8]) -> impl Iterator<Item = Kept> {
     let mut fields = note.split_inclusive(|&byte| byte == 0).map(|field| field.strip_suffix(b"\0"));
     let entries = std::iter::from_fn(move || {
         let ((&kind, path), location) = (fields.next()??.split_first()?, fields.next()??);
-        let is_plain = |path: &[u8]| {
-            path.split(|&byte| byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."))
-        };
         let is_sound = is_plain(location) && location.starts_with(own_path(PREFIX).as_bytes());
         let (path, location) = (Some(to_path(path)), to_path(location));
         Some(is_sound.then_some(Kept { path, location, is_partial: kind == PARTIAL }))

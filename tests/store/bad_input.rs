@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 
 use rescind::ErrorKind;
+use rescind::pages::View;
 use rescind::store::{Scope, Store};
 use rescind::undo::NewRecord;
 use xxhash_rust::xxh3::xxh3_64;
@@ -254,14 +255,14 @@ fn a_missing_short_or_blank_store_file_gives_the_right_result_or_a_clear_error()
     }
 }
 
-/// Gives the first key of each record another value, and the record the checksum for that.
-fn forge_keys(place: &Place) {
+/// Flips bits in one byte of each record that has keys, and gives it the checksum for that.
+fn forge_records(place: &Place, byte: usize, bits: u8) {
     let (mut log, mut at) = (fs::read(place.at(".rescind/log")).unwrap(), 0);
     while let size @ 40.. = u32::from_le_bytes(*log[at + 8..].first_chunk().unwrap()) as usize {
         let record = &mut log[at..at + size];
         let seed = u64::from_le_bytes(*record.first_chunk().unwrap()) ^ xxh3_64(&record[8..]);
         if record[14] != 0 {
-            record[40] ^= 1;
+            record[byte] ^= bits;
         }
         let checksum = seed ^ xxh3_64(&record[8..]);
         record[..8].copy_from_slice(&checksum.to_le_bytes());
@@ -277,6 +278,15 @@ fn forge_keys(place: &Place) {
 
 #[test]
 fn a_key_whose_record_names_another_is_an_error_and_not_an_endless_undo() {
+    refuses_forged_records(40, 1);
+}
+
+#[test]
+fn a_record_without_its_links_is_an_error() {
+    refuses_forged_records(15, 2);
+}
+
+fn refuses_forged_records(byte: usize, bits: u8) {
     let place = Place::with(&["file"]);
     fs::write(place.at("table"), [1; 1024]).unwrap();
     let store = rescind::open(&place.root, quiet().geometry(SMALL)).unwrap();
@@ -286,8 +296,9 @@ fn a_key_whose_record_names_another_is_an_error_and_not_an_endless_undo() {
     aborted.chmod("file", 0o600).unwrap();
     pages.write(&mut aborted, 512, &[2; 512]).unwrap();
     aborted.rollback(false).unwrap();
-    forge_keys(&place);
+    forge_records(&place, byte, bits);
 
+    assert_eq!(kind(pages.read(View::Latest, 512, &mut [0; 512])), ErrorKind::Damaged);
     assert_eq!(kind(store.pull(Scope::Key(7), 1)), ErrorKind::Damaged);
     assert_eq!(kind(store.settle("file")), ErrorKind::Damaged);
     assert_eq!(kind(pages.write(&mut store.begin().unwrap(), 512, &[3; 512])), ErrorKind::Damaged);

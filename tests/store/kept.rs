@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use rescind::ErrorKind;
 use rescind::files::Remedy;
 use rescind::store::{Access, Store};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::child::killed_after;
 use crate::place::{Place, Tree, USER, as_user, kind, quiet};
@@ -166,6 +167,31 @@ fn a_staged_tree_that_another_program_has_replaced_or_removed_still_goes_back() 
         transaction.rollback(true).unwrap();
         place.tree().assert_is(&before);
         assert_eq!(kept_paths(&store), Vec::from_iter(replaces.then_some("app")));
+    }
+}
+
+#[test]
+fn an_inventory_whose_path_is_not_only_names_keeps_its_tree_without_one() {
+    for path in [b"a/.", b"../", b"///"] {
+        let place = Place::with(&OLD);
+        let store = place.open();
+        let mut transaction = store.begin().unwrap();
+        upgrade(&mut transaction, "app", &["file"], "new");
+        write_cache(&place);
+        let entries = |directory| fs::read_dir(directory).into_iter().flatten().flatten();
+        let mut held = entries(place.at(".rescind")).flat_map(|entry| entries(entry.path()));
+        let list = held.find(|entry| entry.path().extension() == Some("list".as_ref())).unwrap();
+        let mut bytes = fs::read(list.path()).unwrap();
+        bytes[32..35].copy_from_slice(path);
+        let seed = xxh3_64_with_seed(path, xxh3_64(&bytes[8..32]));
+        let checksum = xxh3_64_with_seed(&bytes[35..], seed);
+        bytes[..8].copy_from_slice(&checksum.to_le_bytes());
+        fs::write(list.path(), bytes).unwrap();
+
+        transaction.rollback(true).unwrap();
+        let [kept] = &store.kept().unwrap()[..] else { panic!("one tree is kept") };
+        assert_eq!(kept.path, None);
+        assert!(place.root.join(&kept.location).join("__pycache__/m.pyc").exists());
     }
 }
 

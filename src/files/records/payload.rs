@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::inverse::{Contents, Identity, Inverse, Place, Value};
 use super::paged::{Guard, Image, Paged, Part, Shape};
+use super::place::is_plain;
 use crate::os::disk::Stat;
 use crate::os::error::{Error, Result};
 use crate::store::face::FIRST_FILE_KIND;
@@ -171,11 +172,7 @@ impl<'a> Decoder<'a> {
     /// A path that could lead outside the root is refused here too.
     fn place(&mut self) -> Option<Place<'a>> {
         let place = Place { parent_inode: self.take()?, path: self.bytes()? };
-        place
-            .path
-            .split(|&byte| byte == b'/')
-            .all(|name| !matches!(name, b"" | b"." | b".."))
-            .then_some(place)
+        is_plain(place.path).then_some(place)
     }
 
     fn identity(&mut self) -> Option<Identity> {

@@ -62,3 +62,8 @@ impl<'a> Place<'a> {
         self.path.strip_prefix(DIRECTORY.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"))
     }
 }
+
+/// Whether a path that was read back is only names, and so cannot lead outside the root.
+pub(crate) fn is_plain(path: &[u8]) -> bool {
+    path.split(|&byte| byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."))
+}

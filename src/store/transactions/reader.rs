@@ -59,6 +59,9 @@ impl<'b> Reader<'b> {
         if record.xid() != self.xid {
             return Err(damage(crate::Error::damaged("a link leads into another transaction", 0)));
         }
+        if record.links().is_empty() && Family::of_kind(record.kind()).is_some() {
+            return Err(damage(crate::Error::damaged("a record has no key", 0)));
+        }
         Ok(record)
     }
 
@@ -92,7 +95,8 @@ impl<'b> Reader<'b> {
         loop {
             let record = is_oldest.then(|| ledger.segments.read(position, &self.guard));
             let link = record.transpose()?.and_then(|record| {
-                record.keys().iter().position(|&own| own == key).map(|at| record.links()[at])
+                let mut links = record.keys().iter().zip(record.links());
+                links.find(|&(&own, _)| own == key).map(|(_, &older)| older)
             });
             let Some(older @ 1..) = link else { break };
             position = older;
