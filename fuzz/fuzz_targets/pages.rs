@@ -17,13 +17,18 @@ fn open(root: &Path) -> Result<(Store, Pages)> {
     store.pages("table", PAGE_BYTES, Some(Guard::new(19, 72)?)).map(|pages| (store, pages))
 }
 
-fn change(store: &Store, pages: &Pages, fill: u8) -> Result<Transaction> {
+fn write(store: &Store, pages: &Pages, fill: u8) -> Result<Transaction> {
     let (mut transaction, mut page) = (store.begin()?, [0; PAGE_BYTES]);
     page[100..130].fill(fill);
     for number in [0, 2, 1, 2 + u64::from(fill)] {
         transaction.savepoint()?;
         pages.write(&mut transaction, number * PAGE_BYTES as u64, &page)?;
     }
+    Ok(transaction)
+}
+
+fn change(store: &Store, pages: &Pages, fill: u8) -> Result<Transaction> {
+    let mut transaction = write(store, pages, fill)?;
     pages.resize(&mut transaction, 3 * PAGE_BYTES as u64).map(|()| transaction)
 }
 
@@ -61,10 +66,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok((store, pages)) = open(root.path()) else { return };
     let read = |view| pages.read(view, 0, &mut [0; 5 * PAGE_BYTES]);
     let _ = (read(View::Committed), store.rollback_prepared(b"gid", how & 64 == 0));
-    let _ = read(View::Latest);
-    // A forged record may give the file any size, and shrinking logs each page that it cuts off.
-    if !pages.size_bytes(View::Latest).is_ok_and(|size_bytes| size_bytes > 1 << 20) {
-        let _ = change(&store, &pages, 3).and_then(Transaction::commit);
-    }
+    // A forged record may give the file any size, and shrinking would log each page of that.
+    let _ = (read(View::Latest), write(&store, &pages, 3).and_then(Transaction::commit));
     let _ = (store.drain(), store.verify());
 });
