@@ -2,6 +2,7 @@
 //! Only one thread runs at a time, so a seed still replays.
 
 use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
@@ -25,6 +26,8 @@ impl Baton {
 thread_local! {
     /// The bystander's own, and whether it has ever paused.
     static BATON: RefCell<(Option<Baton>, bool)> = const { RefCell::new((None, false)) };
+    /// The run's own.
+    static OF_THE_RUN: RefCell<Weak<Baton>> = const { RefCell::new(Weak::new()) };
 }
 
 /// On the bystander's thread, lets the run go on until it is resumed.
@@ -34,8 +37,14 @@ pub fn pause() {
     });
 }
 
+/// On the run's thread, lets a bystander go on, and says whether it has paused again. One that
+/// paused while building the index has the mutex.
+pub fn give_way() -> bool {
+    OF_THE_RUN.with_borrow(Weak::upgrade).is_some_and(|baton| baton.pass())
+}
+
 /// Dropping it lets it finish.
-pub struct Bystander(Option<(Baton, JoinHandle<()>)>);
+pub struct Bystander(Option<(Rc<Baton>, JoinHandle<()>)>);
 
 impl Bystander {
     /// Appends records that change nothing, until one of them has begun a checkpoint.
@@ -49,7 +58,9 @@ impl Bystander {
             let _ = transaction.commit();
         });
         let _ = take.recv();
-        Self(Some((Baton { give, take }, thread)))
+        let baton = Rc::new(Baton { give, take });
+        OF_THE_RUN.set(Rc::downgrade(&baton));
+        Self(Some((baton, thread)))
     }
 
     /// Says whether it has more to do.

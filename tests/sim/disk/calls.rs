@@ -296,7 +296,8 @@ impl Disk for Sim {
 
     /// Time passes only for a sleeper whom nothing has woken by its next turn.
     fn sleep(&self, word: &AtomicU32, seen: u32, limit: Duration) -> Duration {
-        assert!(turns::offer() || word.load(SeqCst) != seen, "the only thread waits");
+        let has_company = turns::offer() || bystander::give_way();
+        assert!(has_company || word.load(SeqCst) != seen, "the only thread waits");
         if word.load(SeqCst) == seen { limit } else { Duration::ZERO }
     }
 
