@@ -123,7 +123,12 @@ fn read_or_translate(root: &Root) -> Result<Vec<Translation>> {
         }
         None => write(root, &name_of(&here), Change::MoveFrom)?,
     };
-    root.sync(root.home.0)?;
+    root.sync(root.home.0).inspect_err(|_| {
+        // No later sync can be trusted to keep a new name, so the next to come makes it again.
+        if own.is_none() {
+            let _ = root.disk.change(root.home.0, name_of(&here).as_bytes(), Change::Unlink);
+        }
+    })?;
     for name in former {
         root.disk.change(root.home.0, name.as_bytes(), Change::Unlink).doing("removing", &name)?;
     }
