@@ -66,6 +66,12 @@ impl Piece for Files {
         session.unsynced.sync(&self.root)
     }
 
+    fn forget_from(&self, session: &mut LazySession, position: u64) {
+        if let Some(session) = &mut session.0 {
+            session.published.forget_from(position);
+        }
+    }
+
     #[inline]
     fn ended(&self, xid: u64, session: Option<LazySession>, has_committed: bool) {
         match session {

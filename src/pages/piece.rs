@@ -169,6 +169,10 @@ impl Piece for FilesAndPages {
         self.files.sync(writer, &mut session.files, decision)
     }
 
+    fn forget_from(&self, session: &mut Session, position: u64) {
+        self.files.forget_from(&mut session.files, position);
+    }
+
     fn adopt(&self, gid: &[u8]) -> Result<Option<Session>> {
         let Some(xid) = self.files.root.store.prepared_as(gid)? else { return Ok(None) };
         Ok(Duties::of_prepared(&self.files, xid)?.map(|duties| {

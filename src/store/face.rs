@@ -59,6 +59,9 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
         decision: Option<Decision>,
     ) -> Result<()>;
 
+    /// The records from this position on are about to be undone.
+    fn forget_from(&self, session: &mut Self::Session, position: u64);
+
     /// For a prepared transaction that is about to commit, the session that `ended` needs, if any.
     fn adopt(&self, _gid: &[u8]) -> Result<Option<Self::Session>> {
         Ok(None)
@@ -244,6 +247,7 @@ impl Face {
     ) -> Result<()> {
         let position = writer.begin_rollback_to(position)?;
         piece.sync(writer, session, None)?;
+        piece.forget_from(session, position);
         super::tasks::undo(&self.transactions, piece, writer.xid(), position)
     }
 }

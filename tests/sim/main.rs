@@ -142,6 +142,15 @@ fn three_calls_in_a_row_fail_in_turn() {
     }
 }
 
+/// In one, a failed sync hides that the root was copied. In the other, a new directory gets the
+/// inode of a staged one that was taken back, and moving its parent back fails once.
+#[test]
+fn rare_failed_calls_leave_nothing_stuck() {
+    for seed in [770_746_706_409, 924_930_188_632] {
+        assert!(Script::random(seed).run().sim.state().failures > 0);
+    }
+}
+
 /// The index is checked, and built again, so its syncs buy only speed.
 #[test]
 fn a_disk_that_ignores_the_syncs_of_the_index_loses_nothing() {

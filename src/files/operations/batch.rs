@@ -13,6 +13,7 @@ use crate::files::undo::undoer;
 use crate::files::unsynced::BULK;
 use crate::os::error::Result;
 use crate::os::patience;
+use crate::store::face::Family;
 
 /// Does the operations, or stops at one that fails. The caller then takes back the others.
 pub(crate) fn run(work: &mut Work<'_>, operations: &[Operation<'_>]) -> Result<()> {
@@ -59,7 +60,11 @@ fn add_operation<'a>(
     };
     let (staging, identity) = work.seal(staged)?;
     let added = add(work, round, None, index, &mut |planner| planner.publish(&staging, identity));
-    added.and_then(|()| round.finish(work)).map_err(|error| error.in_file(&staging.target))
+    added.and_then(|()| round.finish(work)).map_err(|error| error.in_file(&staging.target))?;
+    if staging.is_directory {
+        work.session.published.logged(work.writer.head(Family::Files)?);
+    }
+    Ok(())
 }
 
 /// Plans a step into the round. `operation` has the contents of any file that it needs.

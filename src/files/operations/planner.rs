@@ -157,7 +157,7 @@ impl Planner<'_, '_, '_> {
             return Err(Stop::Round);
         }
         // Wherever it is now, it may have come from such a tree.
-        if stat.file_type != FileType::Directory && !self.session.published.is_empty() {
+        if stat.file_type != FileType::Directory && !self.session.published.keys.is_empty() {
             self.session.hold.note_touched(root, stat.inode);
         }
         Ok((Identity::of(&*root.disk, found.parent.fd, found.name(), &stat), key))

@@ -105,7 +105,9 @@ impl Planner<'_, '_, '_> {
         self.plan.step = Some(Step { flags, ..Step::new(keys, inverse, Action::Move) });
         self.plan.is_preliminary = staging.last_mode.is_some();
         self.plan.touched.push(found);
-        self.session.published.extend(staging.is_directory.then_some(key));
+        if staging.is_directory {
+            self.session.published.add(key);
+        }
         Ok(())
     }
 

@@ -92,10 +92,10 @@ impl<'a> Round<'a> {
         work.writer.introduce(b"")?;
         let is_staged = |found: &Found| {
             let is_the_tree =
-                |stat| work.session.published.contains(&keys::inode(work.site.root, &stat));
+                |stat| work.session.published.keys.contains(&keys::inode(work.site.root, &stat));
             work.session.is_in_published_tree(found) || step.stat.is_some_and(is_the_tree)
         };
-        if !work.session.published.is_empty() && entries.iter().all(is_staged) {
+        if !work.session.published.keys.is_empty() && entries.iter().all(is_staged) {
             step.flags |= IN_STAGED_TREE;
         }
         let replaces_again = step.inverse()?.replaces_again();

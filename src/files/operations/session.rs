@@ -23,6 +23,35 @@ pub(crate) struct Staging {
     pub last_mode: Option<u32>,
 }
 
+/// The staged trees that have been published. One that is taken back must be forgotten, since
+/// the next new directory may get its inode, and so its key.
+#[derive(Default)]
+pub(crate) struct Published {
+    pub keys: BTreeSet<u64>,
+    /// Each key with the position of its last record, oldest first.
+    in_order: Vec<(u64, u64)>,
+}
+
+impl Published {
+    /// Until it is [`logged`](Self::logged), any rollback forgets it.
+    pub fn add(&mut self, key: u64) {
+        self.keys.insert(key);
+        self.in_order.push((key, u64::MAX));
+    }
+
+    pub fn logged(&mut self, position: u64) {
+        if let Some((_, last)) = self.in_order.last_mut() {
+            *last = position;
+        }
+    }
+
+    pub fn forget_from(&mut self, position: u64) {
+        while let Some((key, _)) = self.in_order.pop_if(|(_, last)| *last >= position) {
+            self.keys.remove(&key);
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Session {
     pub directories: Directories,
@@ -30,8 +59,7 @@ pub(crate) struct Session {
     pub hold: Hold,
     /// By absolute path.
     pub staged: BTreeMap<PathBuf, Staging>,
-    /// The keys of the staged trees that have been published.
-    pub published: BTreeSet<u64>,
+    pub published: Published,
     scratch_names: u64,
 }
 
@@ -46,7 +74,7 @@ impl Session {
     }
 
     pub fn is_in_published_tree(&self, found: &Found) -> bool {
-        found.ancestors.iter().any(|(key, _)| self.published.contains(key))
+        found.ancestors.iter().any(|(key, _)| self.published.keys.contains(key))
     }
 
     pub fn new_scratch_name(&mut self, xid: u64) -> std::string::String {

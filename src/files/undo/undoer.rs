@@ -163,6 +163,8 @@ struct Undoer<'u> {
     litter: Vec<(u64, Vec<u8>)>,
     /// The directories above records that stay pending.
     needed: HashMap<u64, ()>,
+    /// The directories that such records have yet to move or change.
+    astray: HashMap<u64, ()>,
     /// An earlier step of this pass met failures, so any directory may be needed.
     forgot_failures: bool,
     failure: Option<Error>,
@@ -238,6 +240,7 @@ impl<'u> Undoer<'u> {
             round_records: 0,
             litter: Vec::new(),
             needed: HashMap::new(),
+            astray: HashMap::new(),
             forgot_failures: false,
             failure: None,
             stuck: Vec::new(),
@@ -273,6 +276,7 @@ impl<'u> Undoer<'u> {
         self.mark()?;
         (self.failure, self.stuck, self.lacks_space) = (None, Vec::new(), false);
         self.needed.clear();
+        self.astray.clear();
         self.unwind(self.lease.head(), lowest, usize::MAX, &mut Policy::Report).map(drop)
     }
 
@@ -341,6 +345,10 @@ impl<'u> Undoer<'u> {
                 let directories = || directories_above(&inverse).chain(directories_named(&inverse));
                 memory::grow_map(&mut self.needed, directories().count())?;
                 self.needed.extend(directories().map(|directory| (directory, ())));
+                if !is_share(&inverse) {
+                    memory::grow_map(&mut self.astray, inverse.places().len())?;
+                    self.astray.extend(directories_named(&inverse).map(|named| (named, ())));
+                }
             }
             (position, budget_records) = (record.previous(), budget_records - 1);
             // A pass that has met a failure would meet it again each time that it came back.
@@ -582,7 +590,11 @@ impl<'u> Undoer<'u> {
     ) -> Result<bool> {
         let Some(policy) = policy else { return Ok(false) };
         let root = self.site.root;
-        let is_in_staged = self.lease.is_aborted() && record.offset() & IN_STAGED_TREE != 0;
+        // Beneath a directory that is not back yet, a failure is no sign of another program.
+        let is_early = self.forgot_failures
+            || directories_above(inverse).any(|above| self.astray.contains_key(&above));
+        let is_in_staged =
+            self.lease.is_aborted() && record.offset() & IN_STAGED_TREE != 0 && !is_early;
         let clears = matches!(policy, Policy::SetAside)
             || is_in_staged
             || inverse.placed().is_some_and(|placed| placed.is_staged);
