@@ -52,6 +52,10 @@ fn failed(errno: Errno) -> Error {
     Error::io(errno, "keeping track of a detour")
 }
 
+fn sync(root: &Root, hold: &File, detours: &File) -> Result<()> {
+    [detours.fd, hold.fd, root.home.0].into_iter().try_for_each(|fd| root.sync(fd))
+}
+
 /// The name in the hold of a directory that `mkdir` made.
 fn name_of_made(position: u64) -> Vec<u8> {
     format!("made-{position}").into_bytes()
@@ -132,8 +136,22 @@ impl Detours {
         let mut entry: Entry = [position, inode, born, generation, 0];
         entry[4] = xxh3_64(entry[..4].as_bytes());
         let file = File::open(&root.disk, hold.fd, DETOURS, Open::Create).map_err(failed)?;
-        file.write((self.entries * size_of::<Entry>()) as u64, entry.as_bytes()).map_err(failed)?;
-        [file.fd, hold.fd, root.home.0].into_iter().try_for_each(|fd| root.sync(fd))
+        let end = (self.entries * size_of::<Entry>()) as u64;
+        file.write(end, entry.as_bytes()).map_err(failed)?;
+        sync(root, &hold, &file).inspect_err(|_| {
+            // It would stay in the cache, for others to trust, and never reach the disk.
+            let _ = match end {
+                0 => root.disk.change(hold.fd, DETOURS, Change::Unlink),
+                _ => file.set_size(end),
+            };
+        })
+    }
+
+    /// Whoever wrote them down may have died before its syncs.
+    pub fn make_durable(root: &Root, xid: u64) -> Result<()> {
+        let hold = hold::make_directory(root, xid).map_err(failed)?;
+        let file = File::open(&root.disk, hold.fd, DETOURS, Open::Read).map_err(failed)?;
+        sync(root, &hold, &file)
     }
 
     /// Writes down the detour of a directory that `mkdir` made, and moves it to the hold.

@@ -171,6 +171,7 @@ struct Undoer<'u> {
     stuck: Vec<Stuck>,
     /// Loaded with the first record.
     detours: Option<Detours>,
+    has_durable_detours: bool,
     /// Gives up on records in staged trees, and keeps what is set aside.
     keeping: Abandoning<'u>,
     /// A staged tree has been taken back since the last mark.
@@ -245,6 +246,7 @@ impl<'u> Undoer<'u> {
             failure: None,
             stuck: Vec::new(),
             detours: None,
+            has_durable_detours: !site.root.is_power,
             has_tree: false,
             lacks_space: false,
         }
@@ -510,6 +512,7 @@ impl<'u> Undoer<'u> {
             {
                 self.mark()?;
                 let added = self.detours.take().unwrap_or_default().add(root, xid, position, there);
+                self.has_durable_detours |= added.is_ok();
                 return unless_fatal(added);
             }
             let key = last_key.filter(|_| last > next).unwrap_or(next_key);
@@ -542,6 +545,12 @@ impl<'u> Undoer<'u> {
     ) -> Result<bool> {
         patience::working(1);
         let is_void = self.detours()?.voids(record.position(), inverse);
+        if !self.has_durable_detours
+            && (is_void || self.detours()?.last_replacement(record.position()).is_some())
+        {
+            Detours::make_durable(self.site.root, self.lease.xid())?;
+            self.has_durable_detours = true;
+        }
         let needs_order = inverse.needs_order() && !is_void;
         let file_key =
             if let Inverse::Paged(paged) = inverse { Some(paged.file_key) } else { None };
