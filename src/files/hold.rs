@@ -5,6 +5,7 @@
 //! 1. An original leaves the hold only by being put back, or once no record can need it.
 //! 2. If the log may have lost records, an original that is left over is kept as `abandoned-XID-N`.
 
+use std::collections::BTreeSet;
 use std::format;
 use std::string::String;
 use std::sync::Arc;
@@ -195,13 +196,20 @@ pub(super) fn drop_ballast(root: &Root, xid: u64, size_bytes: u64) {
         .and_then(|ballast| ballast.set_size(ballast.size_bytes()?.saturating_sub(size_bytes)));
 }
 
-/// The transaction of each name in `.rescind` that belongs to a hold.
+/// The transaction of each name in `.rescind` that belongs to a hold. A mark of distrust is
+/// recovery's work, and counts only where it is all that is left.
 pub(super) fn owners(home: &Home) -> Result<Vec<u64>> {
     let owner = |name: &[u8]| {
         str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.split('.').next()?.parse::<u64>().ok()
     };
-    let mut xids = Vec::<u64>::new();
-    home.list(|name| xids.extend(owner(name))).map(|()| xids)
+    let (mut xids, mut marked) = (Vec::<u64>::new(), BTreeSet::new());
+    home.list(|name| match name.ends_with(DISTRUSTED.as_bytes()) {
+        true => marked.extend(owner(name)),
+        false => xids.extend(owner(name)),
+    })?;
+    xids.iter().for_each(|xid| _ = marked.remove(xid));
+    xids.extend(marked);
+    Ok(xids)
 }
 
 pub(super) fn distrust(home: &Home, xid: u64) -> Result<()> {

@@ -143,10 +143,11 @@ fn three_calls_in_a_row_fail_in_turn() {
 }
 
 /// In turn: the sync of a detour fails; so does that of the origin, in a root that is then copied; a
-/// new directory gets the inode of a staged one, and moving its parent back fails once.
+/// new directory gets the inode of a staged one, and moving its parent back fails once; a recovery
+/// is killed just after it has marked a hold as distrusted.
 #[test]
-fn rare_failed_calls_leave_nothing_behind() {
-    for seed in [408_050_805_366, 770_746_706_409, 924_930_188_632] {
+fn rare_runs_leave_nothing_behind() {
+    for seed in [408_050_805_366, 770_746_706_409, 924_930_188_632, 521_350_529_533] {
         assert!(Script::random(seed).run().sim.state().failures > 0);
     }
 }
