@@ -133,6 +133,20 @@ fn bad_arguments_are_refused_by_name() {
     assert_eq!(kind(pages.resize(&mut other.begin().unwrap(), 0)), ErrorKind::Argument);
 }
 
+#[test]
+fn writes_that_never_left_memory_are_not_taken_for_a_replaced_file() {
+    let place = place_with(8);
+    let (before, store) = (raw(&place, "table"), rescind::open(&place.root, Options::default()));
+    let store = store.unwrap();
+    let pages = guarded(&store, "table").unwrap();
+    let mut transaction = overwrite(&store, &pages, 2);
+    transaction.savepoint().unwrap();
+    pages.write(&mut transaction, PAGE as u64, &page(3)).unwrap();
+    assert_eq!(raw(&place, "table"), before);
+    transaction.rollback(true).unwrap();
+    assert_eq!((store.kept().unwrap(), raw(&place, "table")), (vec![], before));
+}
+
 fn killed_halfway() -> Place {
     let place = place_with(8);
     killed_after(&place, quiet(), |store| overwrite(store, &guarded(store, "table").unwrap(), 12));

@@ -67,7 +67,7 @@ impl PageUndo {
         site: Site<'_>,
         directories: &mut Directories,
         unsynced: &mut Unsynced,
-        paged: &Paged<'_>,
+        (paged, is_first_on_key): (&Paged<'_>, bool),
         is_aborted: bool,
     ) -> Result<()> {
         let (root, whose, token) = (site.root, (paged.file_key, paged.token), &paged.token);
@@ -78,7 +78,9 @@ impl PageUndo {
             Some((_, target)) => target,
             None => find(root, directories, unsynced, paged)?,
         };
-        if matches!(&target, Target::Unguarded(file) if differs(root, file, paged)?) {
+        // A page's later images may be of writes that never left memory.
+        let is_telling = is_first_on_key || !matches!(paged.part, Part::Image(_));
+        if is_telling && matches!(&target, Target::Unguarded(file) if differs(root, file, paged)?) {
             target = set_aside(root, directories, unsynced, paged, true)?;
         }
         match (&self.0.insert((whose, target)).1, paged.part) {

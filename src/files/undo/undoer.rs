@@ -659,6 +659,7 @@ impl<'u> Undoer<'u> {
             |Self { site, lease, directories, unsynced, pages, keeping, .. }: &mut Self| {
                 match inverse {
                     Inverse::Paged(paged) => {
+                        let paged = (paged, record.links().first() == Some(&0));
                         pages.restore(*site, directories, unsynced, paged, lease.is_aborted())
                     }
                     _ => {
