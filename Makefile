@@ -68,14 +68,21 @@ header: build/rescind.h
 	cp $< include/rescind.h
 
 install: all
-	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(LIBDIR)/pkgconfig"
+	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(LIBDIR)/cmake/rescind"
 	install -D -m 755 build/bin/rescind "$(DESTDIR)$(PREFIX)/bin/rescind"
 	install -m 644 include/rescind.h "$(DESTDIR)$(PREFIX)/include"
 	install -m 644 build/lib/librescind.a build/lib/librescind_core.a "$(DESTDIR)$(LIBDIR)"
 	install -m 755 build/lib/$(SONAME) $(SQLITE_EXTENSION) "$(DESTDIR)$(LIBDIR)"
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/librescind.so"
-	{ printf 'prefix=%s\nlibdir=%s\n' "$(PREFIX)" "$(LIBDIR)" | sed 's/ /\\ /g'; \
-	    sed 's/@VERSION@/$(VERSION)/' rescind.pc.in; } > "$(DESTDIR)$(LIBDIR)/pkgconfig/rescind.pc"
+	for package in rescind rescind-core; do \
+	    { printf 'prefix=%s\nlibdir=%s\n' "$(PREFIX)" "$(LIBDIR)" | sed 's/ /\\ /g'; \
+	    sed 's/@VERSION@/$(VERSION)/' packaging/$$package.pc.in; } > "$(DESTDIR)$(LIBDIR)/pkgconfig/$$package.pc"; \
+	done
+	for file in rescind-config rescind-config-version; do \
+	    sed -e 's/@VERSION@/$(VERSION)/' \
+	        -e "s|@INCLUDE@|$$(realpath -ms --relative-to="$(LIBDIR)" "$(PREFIX)/include")|" \
+	        packaging/$$file.cmake.in > "$(DESTDIR)$(LIBDIR)/cmake/rescind/$$file.cmake"; \
+	done
 
 include c_tests/rules.mk benches/rules.mk fuzz/rules.mk tests/packaging/rules.mk bindings/sqlite/rules.mk
 -include bindings/postgres/rules.mk

@@ -16,7 +16,9 @@ mod header {
         "pool",
         "pool_index",
         "undo",
+        "undo_rollback",
         "undo_abort",
+        "undo_recovery",
         "prepared",
         "prepared_checkpoint",
         "prepared_summary",
@@ -39,9 +41,10 @@ mod header {
  * SPDX-License-Identifier: MIT OR Apache-2.0
  *
  * Read this first.
- * - pool, undo and prepared are the core. They never allocate, make a system call, start a thread
- *   or call back into the host, so the host may leave by longjmp between any two calls. The core
- *   archive (librescind_core.a) holds only these; link it or the full library, not both.
+ * - pool, undo and prepared are the core. They never allocate, make a system call or start a
+ *   thread, and call back only where you pass a `rescind_undo_host`. You may leave by longjmp
+ *   between any two calls, but never from a callback. The core archive (librescind_core.a) holds
+ *   only these; link it or the full library, not both.
  * - A core structure lives in memory that you own: ask `*_size`, provide that many bytes aligned
  *   to RESCIND_ALIGNMENT, and call `*_init`. Its handle is the address of that memory and needs no
  *   closing. The memory holds no pointers, so another process may map it anywhere and call

@@ -18,7 +18,7 @@ static void unlock_buffer(Descriptor *descriptor) { (void)descriptor; }
 static void evict(Descriptor *descriptor) { descriptor->block = RESCIND_POOL_EMPTY_BLOCK; }
 static void delete_state_if_present(uint64_t xid) { deleted_xid = xid; }
 static void settle(uint64_t page) { settled_page = page; }
-static uint64_t next_position(void) { return 77; }
+static uint64_t reserve_undo_record(void) { return 77; }
 static void write_undo_record(uint64_t page) { records_written += page == settled_page; }
 
 static void *shared_memory(size_t size) {
@@ -72,7 +72,7 @@ static void adopt_undo(void) {
     CHECK_OK(rescind_tracker_init(shared_memory(1 << 16), 1 << 16, 1, 1, 0, &tracker));
 #include "fragment_7.h"
     CHECK_OK(rescind_tracker_settle(tracker, page, &position, 1, &batch));
-    CHECK(deferred && records_written == 1 && batch.count == 1 && position == next_position());
+    CHECK(deferred && records_written == 1 && batch.count == 1 && position == reserve_undo_record());
 }
 
 int main(void) {

@@ -1,7 +1,8 @@
-/* Truncates a relation in a real PostgreSQL pool, rolls a chain back, and times the scan. */
+/* Truncates a relation in a real PostgreSQL pool, recovers files, and races native C. */
 #include "scratch.h"
 #include "skewed_pool.h"
 #include "timing.h"
+#include "undo_work.h"
 
 enum { REAL_BUFFERS = 4096, ROUNDS = 7 };
 
@@ -60,41 +61,19 @@ static void truncate_in_a_real_pool(void) {
     free_pool(&p);
 }
 
-static void roll_a_chain_back(void) {
-    enum { PAGES = 64, PAGE_BYTES = 8192, CHANGES = 10000, IMAGE_BYTES = 100, STEP = 256 };
-    static unsigned char pages[PAGES][PAGE_BYTES], before[PAGES][PAGE_BYTES];
-    uint64_t seed = 1, head = 0;
-    for (size_t i = 0; i < sizeof pages; i++)
-        pages[i / PAGE_BYTES][i % PAGE_BYTES] = (unsigned char)next_random(&seed);
-    memcpy(before, pages, sizeof pages);
-    size_t size_bytes, count, applied, locks = 0;
-    rescind_undo_log *log;
-    CHECK_OK(rescind_undo_log_size(CHANGES, CHANGES * IMAGE_BYTES, &size_bytes));
-    CHECK_OK(rescind_undo_log_init(aligned_memory(size_bytes), size_bytes, &log));
-    for (int i = 0; i < CHANGES; i++) {
-        uint64_t page = next_random(&seed) % PAGES;
-        uint32_t offset = next_random(&seed) % (PAGE_BYTES - IMAGE_BYTES);
-        rescind_undo_new_record image = {
-            &page, 1, &pages[page][offset], IMAGE_BYTES, offset, RESCIND_KIND_PAGE_IMAGE, 0};
-        CHECK_OK(rescind_undo_log_append(log, 7, &image, &head));
-        memset(&pages[page][offset], i, IMAGE_BYTES);
-    }
-    CHECK(memcmp(pages, before, sizeof pages) != 0);
-
-    rescind_undo_walk walk = {.xid = 7, .head = head};
-    rescind_undo_record step[STEP];
-    do {
-        CHECK_OK(rescind_undo_walk_next(log, &walk, step, STEP, &count, NULL));
-        CHECK_OK(rescind_undo_group_by_page(step, count));
-        for (size_t at = 0; at < count; at += applied, locks++)
-            CHECK_OK(rescind_undo_apply_page(step + at, count - at, pages[step[at].keys[0]],
-                                             PAGE_BYTES, &applied));
-    } while (count > 0);
-    CHECK(memcmp(pages, before, sizeof pages) == 0);
-    printf(
-        "undo: rolling back %d changes to %d pages takes %zu page locks, and restores every byte\n",
-        CHANGES, PAGES, locks);
-    free(log);
+static void roll_back_beside_native_c(void) {
+    undo_work work = new_work(smoke_run() ? 10000 : 1000000, 100, 1, 8);
+    contender *const contenders[] = {chain_by_chain_o2, chain_by_chain_native, roll_back_each,
+                                     recover_all};
+    double m[4];
+    time_contenders(&work, contenders, 4, m);
+    char title[100];
+    snprintf(title, sizeof title, "undo %zu changes of 8 transactions, every byte checked",
+             work.records);
+    report_heading(title);
+    report("rescind_undo_rollback / native C", faster(m[0], m[1]), m[2], 0);
+    report("rescind_undo_recover / native C, chain by chain", faster(m[0], m[1]), m[3], 0);
+    free_work(&work);
 }
 
 static void time_beside_native_c(void) {
@@ -170,8 +149,8 @@ static void recover_from_a_kill(void) {
 
 int main(void) {
     truncate_in_a_real_pool();
-    roll_a_chain_back();
     recover_from_a_kill();
+    roll_back_beside_native_c();
     time_beside_native_c();
     return 0;
 }

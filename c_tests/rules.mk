@@ -17,6 +17,10 @@ build/$(1)/core/%: c_tests/core/%.c $$(C_HEADERS) build/lib/librescind_core.a
 build/$(1)/%: c_tests/%.c $$(C_HEADERS) build/lib/librescind.a
 	@mkdir -p $$(@D)
 	$$(CC) $$(C_FLAGS) $(2) -o $$@ $$< build/lib/librescind.a -lpthread -ldl
+build/$(1)/examples/engine: c_tests/examples/engine.c include/rescind.h build/lib/librescind_core.a
+	@mkdir -p $$(@D)
+	$$(CC) $$(C_FLAGS) $(2) -o $$@ $$< build/lib/librescind_core.a
+build/$(1)/core/engine_kills: c_tests/examples/engine.c
 endef
 $(eval $(call c_test_rules,c,-O2))
 $(eval $(call c_test_rules,asan,$(SANITIZE)))
@@ -30,16 +34,20 @@ test-c: $(addprefix build/c/,$(C_TESTS)) $(addprefix build/asan/,$(C_TESTS)) bui
 	@for test in $^; do echo "$$test"; $$test || exit 1; done
 	@echo "C: $(words $^) passed, 0 failed"
 
-build/baselines/%_o2.o: c_tests/baselines/%.c $(C_HEADERS)
-	@mkdir -p $(@D)
-	$(CC) $(C_FLAGS) -O2 -c -o $@ $<
+# $(1): the build's folder under build/; $(2): its flags.
+define baseline_rules
+build/$(1)/%_o2.o: c_tests/baselines/%.c $$(C_HEADERS)
+	@mkdir -p $$(@D)
+	$$(CC) $$(C_FLAGS) $(2) -O2 -c -o $$@ $$<
+build/$(1)/%_native.o: c_tests/baselines/%.c $$(C_HEADERS)
+	@mkdir -p $$(@D)
+	$$(CC) $$(C_FLAGS) $(2) -O3 -march=native -DBASELINE_NATIVE -c -o $$@ $$<
+endef
+$(eval $(call baseline_rules,baselines))
+$(eval $(call baseline_rules,demo_baselines,-DWITHOUT_LIBXXHASH))
 
-build/baselines/%_native.o: c_tests/baselines/%.c $(C_HEADERS)
-	@mkdir -p $(@D)
-	$(CC) $(C_FLAGS) -O3 -march=native -DBASELINE_NATIVE -c -o $@ $<
-
-build/demo: c_tests/demo.c $(C_HEADERS) benches/timing.h benches/skewed_pool.h build/baselines/pool_o2.o \
-            build/baselines/pool_native.o build/lib/librescind.a
+build/demo: c_tests/demo.c $(C_HEADERS) $(wildcard benches/*.h) build/lib/librescind.a \
+            $(foreach name,pool undo,build/demo_baselines/$(name)_o2.o build/demo_baselines/$(name)_native.o)
 	$(CC) $(C_FLAGS) -O2 -Ibenches -o $@ $(filter-out %.h,$^) -lm -lpthread -ldl
 
 demo: DEMO_PARTS = build/demo $(SQLITE_EXTENSION)

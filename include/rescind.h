@@ -3,9 +3,10 @@
  * SPDX-License-Identifier: MIT OR Apache-2.0
  *
  * Read this first.
- * - pool, undo and prepared are the core. They never allocate, make a system call, start a thread
- *   or call back into the host, so the host may leave by longjmp between any two calls. The core
- *   archive (librescind_core.a) holds only these; link it or the full library, not both.
+ * - pool, undo and prepared are the core. They never allocate, make a system call or start a
+ *   thread, and call back only where you pass a `rescind_undo_host`. You may leave by longjmp
+ *   between any two calls, but never from a callback. The core archive (librescind_core.a) holds
+ *   only these; link it or the full library, not both.
  * - A core structure lives in memory that you own: ask `*_size`, provide that many bytes aligned
  *   to RESCIND_ALIGNMENT, and call `*_init`. Its handle is the address of that memory and needs no
  *   closing. The memory holds no pointers, so another process may map it anywhere and call
@@ -192,6 +193,11 @@ typedef int32_t rescind_status;
  * You ended a wait.
  */
 #define RESCIND_ERR_INTERRUPTED 29
+
+/**
+ * One of your callbacks failed.
+ */
+#define RESCIND_ERR_HOST 30
 
 /**
  * Describes a status. The string is static, and never null. Any thread may call this.
@@ -458,14 +464,16 @@ rescind_status rescind_pool_index_verify(const rescind_pool_index *index,
  * undo: records, chains and page images
  *
  * A log in your memory holds the records of many transactions, interleaved. Each record points to
- * the previous one of its transaction. To roll back, walk the chain a step at a time, group each
- * step by page, and hand each page to `rescind_undo_apply_page` under one lock.
+ * the previous one of its transaction. `rescind_undo_rollback`, in the next section, undoes such a
+ * chain in one call. Its steps are here: walk the chain, group each step by page, and hand each
+ * page to `rescind_undo_apply_page`.
  *
  * Positions only grow and are never 0. Until the log first wraps, a position is the record's byte
  * offset in your memory.
  *
- * Concurrency: the log has no lock of its own. Append and discard need it alone; any number of
- * reads and walks may run together. A record that was read stays valid until it is discarded.
+ * Concurrency: the log has no lock of its own. Calls that take it as `const` may run together, and
+ * beside one call that does not; those need one lock between them. A record that was read stays
+ * valid until it is discarded, so discard none that another thread may be reading.
  */
 
 /**
@@ -570,7 +578,8 @@ typedef struct {
 rescind_status rescind_undo_log_size(size_t records, size_t payload_bytes, size_t *size_bytes);
 
 /**
- * Makes an empty log that fills `memory`.
+ * Makes an empty log that fills `memory`. You keep the head of each chain, and recovery finds none
+ * of them; see `rescind_undo_log_init_recoverable`.
  * Errors: RESCIND_ERR_TOO_SMALL below 128 bytes.
  */
 rescind_status rescind_undo_log_init(void *memory, size_t size_bytes, rescind_undo_log **log);
@@ -593,13 +602,15 @@ rescind_status rescind_undo_log_append(rescind_undo_log *log,
                                        uint64_t *head);
 
 /**
- * The position after the newest record. Saved, it is a savepoint for every chain.
+ * The position after the newest record. Saved, it is a savepoint for every chain that
+ * `rescind_undo_log_append` writes.
  */
 rescind_status rescind_undo_log_end(const rescind_undo_log *log, uint64_t *position);
 
 /**
- * Frees the space of every record before `position`. If killed: it has happened or it has not.
- * Errors: RESCIND_ERR_ARGUMENT beyond the end.
+ * Frees the space of every record before `position`, except what an unfinished transaction of a
+ * recoverable log needs. If killed: it has happened or it has not.
+ * Errors: RESCIND_ERR_ARGUMENT beyond the end; RESCIND_ERR_DAMAGED.
  */
 rescind_status rescind_undo_log_discard(rescind_undo_log *log, uint64_t position);
 
@@ -645,14 +656,94 @@ rescind_status rescind_undo_apply_page(const rescind_undo_record *records,
                                        size_t *applied);
 
 /* ================================================================================================
+ * undo: rolling back in one call
+ *
+ * You say how to reach your pages, and rescind does the rest. It checks each record some way ahead
+ * of applying it, and fetches its page meanwhile. Callbacks run on the calling thread, and none
+ * runs while a page is locked but `unlock`.
+ *
+ * A callback must return: no longjmp or C++ exception may leave it. In PostgreSQL, wrap its body
+ * in PG_TRY, keep the error with CopyErrorData, and return failure; ReThrowError once the rollback
+ * has returned. Or give no `undo`, and apply your own records between calls.
+ */
+
+/**
+ * How to reach your pages. Only `lock` is required, and only for page images.
+ */
+typedef struct {
+  /**
+   * Passed to each callback.
+   */
+  void *context;
+  /**
+   * Where the page probably is, or null. It takes no lock: the address is only prefetched, so it
+   * may be stale. Without it, a rollback of pages that are not in the cache is much slower.
+   */
+  const void *(*locate)(void *context, uint64_t page);
+  /**
+   * Locks the page, sets `*page_bytes` to its size and returns its address; or returns null to
+   * stop the call. Consecutive images of one page share a lock.
+   */
+  void *(*lock)(void *context, uint64_t page, size_t *page_bytes);
+  /**
+   * Ends a lock that succeeded.
+   */
+  void (*unlock)(void *context, uint64_t page);
+  /**
+   * Applies a record of one of your own kinds; or returns false to stop the call. Without it,
+   * such a record stops the call with RESCIND_ERR_UNDO_PENDING: take it with
+   * `rescind_undo_walk_next`, apply it, and call again.
+   */
+  bool (*undo)(void *context, const rescind_undo_record *record);
+} rescind_undo_host;
+
+/**
+ * How far a call got. It is written whether or not the call succeeds.
+ */
+typedef struct {
+  /**
+   * How many records this call applied.
+   */
+  size_t applied;
+  /**
+   * After an error, the position of the record that caused it or that holds the bad link; or 0.
+   */
+  uint64_t stopped_at;
+  /**
+   * False after an error, or if the budget ran out. The same call goes on from there.
+   */
+  bool done;
+} rescind_undo_progress;
+
+/**
+ * Undoes a chain, newest first, down to the walk's savepoint or the chain's start. It reads at most
+ * `budget_records`; pass SIZE_MAX for no limit. `progress` may be null. The log is not changed.
+ * Whatever the result, `walk->head` is the newest record that was not applied.
+ * If killed: roll back again from the earlier head.
+ * Errors: RESCIND_ERR_HOST if a callback failed; RESCIND_ERR_DAMAGED as for
+ * `rescind_undo_walk_next`; RESCIND_ERR_TOO_SMALL if an image reaches beyond its page;
+ * RESCIND_ERR_UNDO_PENDING; RESCIND_ERR_ARGUMENT if `budget_records` is 0.
+ */
+rescind_status rescind_undo_rollback(const rescind_undo_log *log,
+                                     rescind_undo_walk *walk,
+                                     const rescind_undo_host *host,
+                                     size_t budget_records,
+                                     rescind_undo_progress *progress);
+
+/* ================================================================================================
  * undo: constant-time abort
  *
- * A tracker is the aborted map and the key index. It works over the log above or over your own:
- * to it, a position is just a number that it hands back.
+ * A tracker remembers which records are pending on each key. It works over a recoverable log, as
+ * the next section shows, or over your own: to it, a position is just a number that it hands back.
  *
- * Call `track` before each change. To abort, call `abort`, and return to your client. Before you
- * read or change a key, `settle` it; when idle, `drain`. Both give a batch of positions: apply
- * those records in order, then `confirm` how many succeeded. Repeat until no batch comes.
+ * For each change, write its record, then `track` it, and only then make the change. Tracking
+ * cannot be taken back, so never track a position before the record is sure to be there; in
+ * particular, `rescind_undo_log_end` does not say where the next record goes. If `track` refuses a
+ * record, or does not need it, leave that record out of its chain.
+ *
+ * To abort, call `abort`, and return to your client. Before you read or change a key, `settle` it;
+ * when idle, `drain`. Both give a batch of positions: apply those records in order, then `confirm`
+ * how many succeeded. Repeat until no batch comes.
  *
  * Concurrency: every call needs the tracker alone, so guard it with one lock. The lock need not be
  * held while a batch is applied. A transaction has one batch out at a time; a second caller gets
@@ -735,10 +826,10 @@ rescind_status rescind_tracker_attach(void *memory, size_t size_bytes, rescind_t
 rescind_status rescind_tracker_begin(rescind_tracker *tracker, uint64_t xid, uint64_t *transaction);
 
 /**
- * Enters a record that you are about to write at `position`, and takes its keys.
+ * Enters the record that you have written, or reserved room for, at `position`, and takes its keys.
  * A non-zero `value` names what the record restores outright, such as a whole page. If the key's
- * newest record restores the same value and no savepoint lies between, `*needed` is false and you
- * need not write the record.
+ * newest record restores the same value and no savepoint lies between, `*needed` is false and the
+ * record is not entered.
  * Errors: RESCIND_ERR_CONFLICT if an open transaction owns a key; RESCIND_ERR_UNDO_PENDING if one
  * must first be settled; RESCIND_ERR_FULL; RESCIND_ERR_LIMIT; RESCIND_ERR_STATE unless the
  * transaction is open with no batch out.
@@ -826,6 +917,185 @@ rescind_status rescind_tracker_confirm(rescind_tracker *tracker,
  */
 rescind_status rescind_tracker_summarize(rescind_tracker *tracker,
                                          rescind_tracker_summary *summary);
+
+/* ================================================================================================
+ * undo: transactions and recovery
+ *
+ * A recoverable log keeps a table of its unfinished transactions, so after a crash it alone says
+ * what to undo. Call `begin`, then `write` before each change, then `commit`. To roll back:
+ * - At once: take the `chain_of` the transaction, give its walk to `rescind_undo_rollback`, and say
+ *   `rolled_back`. Then go on from the savepoint, or `abort`.
+ * - In constant time, with a tracker: `abort`. Later, give each batch from `rescind_tracker_settle`,
+ *   `_drain` or `_unwind` to `apply`, and `confirm` it.
+ *
+ * After a crash, attach the log and call `find_unfinished`. Then `recover` and say `rolled_back`,
+ * or let it fill a tracker and start new work at once.
+ *
+ * `tracker` may be null, but a transaction takes the same one in every call. A tracker serves one
+ * log, and needs as many transactions. Its own `begin`, `track`, `commit`, `abort` and `confirm`
+ * then give RESCIND_ERR_STATE. One lock must guard the tracker and the calls that change the log.
+ *
+ * If killed: each call has happened or it has not, and `find_unfinished` comes next. Records that
+ * were applied but not yet recorded are applied again, so your own kinds must bear that.
+ *
+ * To survive a power cut too, keep a copy of the log's memory on disk. Its front is the first
+ * 64 * (1 + transactions) bytes. Write and sync the new records first, and then the front, before
+ * any page that they protect. Sync the pages before `commit`, `rolled_back` or `confirm`, and the
+ * log after them. Discard only when the copy is up to date.
+ */
+
+/**
+ * The most transactions that a log's table can hold, open and undrained together.
+ */
+#define RESCIND_UNDO_MAX_TRANSACTIONS 65000
+
+/**
+ * A transaction's records that are still to be undone. Only rescind's calls may change it.
+ */
+typedef struct {
+  uint64_t transaction;
+  rescind_undo_walk walk;
+  /**
+   * For the library's use.
+   */
+  uint64_t reserved;
+} rescind_undo_chain;
+
+/**
+ * As `rescind_undo_log_size`, with 64 more bytes for each transaction and 48 for each record.
+ * Errors: RESCIND_ERR_LIMIT; RESCIND_ERR_ARGUMENT for no transactions.
+ */
+rescind_status rescind_undo_log_size_recoverable(uint32_t transactions,
+                                                 size_t records,
+                                                 size_t payload_bytes,
+                                                 size_t *size_bytes);
+
+/**
+ * Makes an empty log that fills `memory`, with a table for `transactions` unfinished ones.
+ * If killed: new memory still holds no log.
+ * Errors: RESCIND_ERR_TOO_SMALL; RESCIND_ERR_LIMIT; RESCIND_ERR_ARGUMENT for no transactions.
+ */
+rescind_status rescind_undo_log_init_recoverable(void *memory,
+                                                 size_t size_bytes,
+                                                 uint32_t transactions,
+                                                 rescind_undo_log **log);
+
+/**
+ * Begins a transaction. `*transaction` names it in the calls below, and is never 0.
+ * Errors: RESCIND_ERR_FULL; RESCIND_ERR_STATE if the log is not recoverable, or the tracker has been
+ * used without it.
+ */
+rescind_status rescind_undo_begin(rescind_undo_log *log,
+                                  rescind_tracker *tracker,
+                                  uint64_t xid,
+                                  uint64_t *transaction);
+
+/**
+ * Appends a record to the transaction's chain and takes its keys: both, or neither. A tracker
+ * leaves out a value record that the key's newest record makes pointless, and reserves 48 bytes
+ * of the log for each key of any other.
+ * Errors: those of `rescind_undo_log_append` and `rescind_tracker_track`.
+ */
+rescind_status rescind_undo_write(rescind_undo_log *log,
+                                  rescind_tracker *tracker,
+                                  uint64_t transaction,
+                                  const rescind_undo_new_record *record);
+
+/**
+ * Marks a point to roll back to, for `rescind_undo_chain_of`.
+ * Errors: RESCIND_ERR_STATE unless the transaction is open with no batch out.
+ */
+rescind_status rescind_undo_savepoint(rescind_undo_log *log,
+                                      rescind_tracker *tracker,
+                                      uint64_t transaction,
+                                      uint64_t *savepoint);
+
+/**
+ * Records the commit, and frees the transaction's keys. One that `rescind_undo_find_unfinished`
+ * gave as a chain may commit too, if you know from elsewhere that it did.
+ * Errors: RESCIND_ERR_STATE if it has aborted or ended, or has a batch out. Never for lack of room.
+ */
+rescind_status rescind_undo_commit(rescind_undo_log *log,
+                                   rescind_tracker *tracker,
+                                   uint64_t transaction);
+
+/**
+ * Aborts in constant time. The transaction ends once the undo of all its records is recorded.
+ * Errors: RESCIND_ERR_STATE unless the transaction is open. Never for lack of room.
+ */
+rescind_status rescind_undo_abort(rescind_undo_log *log,
+                                  rescind_tracker *tracker,
+                                  uint64_t transaction);
+
+/**
+ * The transaction's records since `savepoint`, or with 0 all of them.
+ * Errors: RESCIND_ERR_STATE if it has ended, as an abort with no records does, or has aborted with
+ * a tracker; RESCIND_ERR_ARGUMENT if `savepoint` is not from `rescind_undo_savepoint`.
+ */
+rescind_status rescind_undo_chain_of(const rescind_undo_log *log,
+                                     uint64_t transaction,
+                                     uint64_t savepoint,
+                                     rescind_undo_chain *chain);
+
+/**
+ * Records how far the undo of each chain has got, so that it is never repeated. Call it once those
+ * pages are durable, and before anything else changes them.
+ * Errors: RESCIND_ERR_STATE if a transaction has changed since its chain was taken; the chains
+ * before it are recorded. Never for lack of room.
+ */
+rescind_status rescind_undo_rolled_back(rescind_undo_log *log,
+                                        rescind_tracker *tracker,
+                                        rescind_undo_chain *chains,
+                                        size_t count);
+
+/**
+ * Applies a tracker's batch, in order. It needs no lock on the log or the tracker.
+ * Errors: those of `rescind_undo_rollback`. A record of another transaction is never applied: it
+ * gives RESCIND_ERR_DAMAGED. `progress->applied` is the number to confirm, also after an error.
+ */
+rescind_status rescind_undo_apply(const rescind_undo_log *log,
+                                  uint64_t transaction,
+                                  const uint64_t *positions,
+                                  size_t count,
+                                  const rescind_undo_host *host,
+                                  rescind_undo_progress *progress);
+
+/**
+ * Closes the transaction's batch, and records that its first `applied` records are undone. Call it
+ * once their pages are durable.
+ * Errors: those of `rescind_tracker_confirm`. Never for lack of room.
+ */
+rescind_status rescind_undo_confirm(rescind_undo_log *log,
+                                    rescind_tracker *tracker,
+                                    uint64_t transaction,
+                                    size_t applied);
+
+/**
+ * Finds the transactions that had not ended; `*count` is how many. Call it after a crash, with the
+ * log to yourself. A chain that `rescind_undo_log_append` wrote is never found.
+ * With no tracker, it writes them to `chains`, and reads none of their records. With one, it
+ * empties the tracker and enters them as aborted; `chains` is not used.
+ * Errors: RESCIND_ERR_DAMAGED, with the position in `*damaged_at` unless that is null;
+ * RESCIND_ERR_TOO_SMALL if they exceed `capacity`. With a tracker, RESCIND_ERR_FULL or
+ * RESCIND_ERR_UNDO_PENDING if they were written without one and do not fit: call again with none.
+ */
+rescind_status rescind_undo_find_unfinished(rescind_undo_log *log,
+                                            rescind_tracker *tracker,
+                                            rescind_undo_chain *chains,
+                                            size_t capacity,
+                                            size_t *count,
+                                            uint64_t *damaged_at);
+
+/**
+ * `rescind_undo_rollback` for many chains at once, which is faster than one after another. Threads
+ * share the work by each taking a part of the array.
+ */
+rescind_status rescind_undo_recover(const rescind_undo_log *log,
+                                    rescind_undo_chain *chains,
+                                    size_t count,
+                                    const rescind_undo_host *host,
+                                    size_t budget_records,
+                                    rescind_undo_progress *progress);
 
 /* ================================================================================================
  * prepared: replaying two-phase commit from memory

@@ -66,10 +66,12 @@ pub enum ErrorKind {
     Deadlock = 28,
     /// The host ended a wait.
     Interrupted = 29,
+    /// One of the host's callbacks failed.
+    Host = 30,
 }
 
 /// Indexed by status.
-const MESSAGES: [&CStr; ErrorKind::Interrupted as usize + 1] = [
+const MESSAGES: [&CStr; ErrorKind::Host as usize + 1] = [
     c"success",
     c"an argument is null or out of range",
     c"memory is not aligned as the call requires",
@@ -100,6 +102,7 @@ const MESSAGES: [&CStr; ErrorKind::Interrupted as usize + 1] = [
     c"a fault in rescind itself",
     c"transactions are waiting for each other",
     c"a wait was interrupted",
+    c"a callback of the host's failed",
 ];
 
 pub(crate) fn status_message(status: i32) -> &'static CStr {

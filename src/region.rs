@@ -2,6 +2,7 @@
 
 use core::marker::PhantomData;
 use core::ptr::NonNull;
+use core::sync::atomic::{AtomicU64, Ordering::Release};
 
 use static_assertions::assert_eq_size;
 
@@ -69,7 +70,8 @@ impl<'a> Region<'a> {
     ///
     /// # Safety
     /// `base` is valid for reads and writes of `size_bytes` during `'a`. Only rescind touches the
-    /// memory, and a call that takes `&mut self` never runs beside another on the same memory.
+    /// memory, and a call that takes `&mut self` never runs beside another on the same memory,
+    /// except as [`Log::split`](crate::undo::Log::split) allows.
     pub unsafe fn from_raw(base: *mut u8, size_bytes: usize) -> Result<Self, Error> {
         let base = NonNull::new(base).ok_or(Error::argument("the memory is null"))?;
         if !base.cast::<Line>().is_aligned() {
@@ -88,6 +90,14 @@ impl<'a> Region<'a> {
         // SAFETY: the caller vouches for a preamble, and for the rest if that names a structure.
         let region = unsafe { Self::from_raw(handle.cast_mut().cast(), size_of::<Preamble>())? };
         Ok(Self { size_bytes: region.stamped_size(of)?, ..region })
+    }
+
+    /// The same memory, lent again.
+    ///
+    /// # Safety
+    /// Neither holder changes bytes that the other may be using, except through atomics.
+    pub(crate) unsafe fn alias(&self) -> Region<'_> {
+        Region { ..*self }
     }
 
     /// Aligned to 64 bytes.
@@ -114,9 +124,13 @@ impl<'a> Region<'a> {
     pub(crate) fn stamp(&mut self, as_: Signature, size_bytes: usize) -> Result<(), Error> {
         self.require(size_bytes)?;
         let Signature { magic, version } = as_;
-        let preamble = Preamble { magic, version, reserved: 0, size_bytes: size_bytes as u64 };
-        // SAFETY: the region is aligned, ours alone, and was just found large enough.
-        unsafe { self.base.cast().write(preamble) };
+        let rest = Preamble { magic: [0; 8], version, reserved: 0, size_bytes: size_bytes as u64 };
+        // SAFETY: the region is aligned, ours alone, and was just found large enough. The magic
+        // goes last and in one store, so that a kill leaves all of a structure or none.
+        unsafe {
+            self.base.cast().write(rest);
+            AtomicU64::from_ptr(self.base().cast()).store(u64::from_ne_bytes(magic), Release);
+        }
         self.size_bytes = size_bytes;
         Ok(())
     }
@@ -127,6 +141,11 @@ impl<'a> Region<'a> {
         let size_bytes = self.stamped_size(as_)?;
         self.require(size_bytes)?;
         Ok(Self { size_bytes, ..self })
+    }
+
+    #[inline]
+    pub(crate) fn holds(&self, structure: Signature) -> bool {
+        self.stamped_size(structure).is_ok()
     }
 
     #[inline]

@@ -27,4 +27,11 @@ long walk_chain_o2(const unsigned char *log, uint64_t end, uint64_t xid, uint64_
 long walk_chain_native(const unsigned char *log, uint64_t end, uint64_t xid, uint64_t head,
                        const page_file *);
 
+/* Undoes the chains of xids 1 to `chains` together, in the log's order, and zeroes their heads.
+ * `bits` is end / 512 + 1 words of zeros, and is left so. */
+long backward_pass_o2(const unsigned char *log, uint64_t end, uint64_t *heads, size_t chains,
+                      uint64_t *bits, const page_file *);
+long backward_pass_native(const unsigned char *log, uint64_t end, uint64_t *heads, size_t chains,
+                          uint64_t *bits, const page_file *);
+
 #endif

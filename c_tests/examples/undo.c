@@ -4,9 +4,16 @@
 
 #include <rescind.h>
 
+static char pages[2][64] = {"", "balance: 100"};
+
+static void *lock_page(void *context, uint64_t page, size_t *page_bytes) {
+    (void)context; /* an engine finds and latches the page here */
+    *page_bytes = sizeof pages[page];
+    return pages[page];
+}
+
 int main(void) {
     static _Alignas(RESCIND_ALIGNMENT) char memory[4096];
-    static char pages[2][64] = {"", "balance: 100"};
     rescind_undo_log *log;
     if (rescind_undo_log_init(memory, sizeof memory, &log)) return 1;
 
@@ -17,16 +24,8 @@ int main(void) {
     memcpy(pages[page] + 9, "999", 3);
 
     rescind_undo_walk walk = {.xid = xid, .head = head};
-    rescind_undo_record step[64];
-    size_t count, applied;
-    do {
-        if (rescind_undo_walk_next(log, &walk, step, 64, &count, NULL)) return 1;
-        if (rescind_undo_group_by_page(step, count)) return 1;
-        for (size_t at = 0; at < count; at += applied) {
-            char *bytes = pages[step[at].keys[0]]; /* a real host locks the page here */
-            if (rescind_undo_apply_page(step + at, count - at, bytes, 64, &applied)) return 1;
-        }
-    } while (count > 0);
+    rescind_undo_host host = {.lock = lock_page};
+    if (rescind_undo_rollback(log, &walk, &host, SIZE_MAX, NULL)) return 1;
     puts(pages[1]);
     return strcmp(pages[1], "balance: 100") != 0;
 }

@@ -81,6 +81,13 @@ pub(super) unsafe fn optional_output<'a, T>(
     (!pointer.is_null()).then(|| unsafe { output(pointer) }).transpose()
 }
 
+/// Says where a failure was, if it has a place and the caller asked.
+pub(super) fn tell_offset(error: &Error, out: Option<&mut MaybeUninit<u64>>) {
+    if let (Some(out), Some(offset)) = (out, error.offset()) {
+        out.write(offset);
+    }
+}
+
 /// An empty array may be null.
 #[inline(always)]
 pub(super) unsafe fn input_array<'a, T>(first: *const T, count: usize) -> Result<&'a [T], Error> {

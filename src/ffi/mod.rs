@@ -15,6 +15,8 @@ mod prepared_summary;
 mod status;
 mod undo;
 mod undo_abort;
+mod undo_recovery;
+mod undo_rollback;
 
 #[cfg(feature = "std")]
 mod files;

@@ -76,6 +76,8 @@ pub const RESCIND_ERR_INTERNAL: rescind_status = 27;
 pub const RESCIND_ERR_DEADLOCK: rescind_status = 28;
 /// You ended a wait.
 pub const RESCIND_ERR_INTERRUPTED: rescind_status = 29;
+/// One of your callbacks failed.
+pub const RESCIND_ERR_HOST: rescind_status = 30;
 
 const_assert_eq!(RESCIND_ALIGNMENT, align_of::<crate::Line>());
 const_assert_eq!(RESCIND_ERR_ARGUMENT, ErrorKind::Argument as i32);
@@ -107,6 +109,7 @@ const_assert_eq!(RESCIND_ERR_FORKED, ErrorKind::Forked as i32);
 const_assert_eq!(RESCIND_ERR_INTERNAL, ErrorKind::Internal as i32);
 const_assert_eq!(RESCIND_ERR_DEADLOCK, ErrorKind::Deadlock as i32);
 const_assert_eq!(RESCIND_ERR_INTERRUPTED, ErrorKind::Interrupted as i32);
+const_assert_eq!(RESCIND_ERR_HOST, ErrorKind::Host as i32);
 
 /// Describes a status. The string is static, and never null. Any thread may call this.
 #[unsafe(no_mangle)]

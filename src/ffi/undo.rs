@@ -1,14 +1,16 @@
 //! undo: records, chains and page images
 //!
 //! A log in your memory holds the records of many transactions, interleaved. Each record points to
-//! the previous one of its transaction. To roll back, walk the chain a step at a time, group each
-//! step by page, and hand each page to `rescind_undo_apply_page` under one lock.
+//! the previous one of its transaction. `rescind_undo_rollback`, in the next section, undoes such a
+//! chain in one call. Its steps are here: walk the chain, group each step by page, and hand each
+//! page to `rescind_undo_apply_page`.
 //!
 //! Positions only grow and are never 0. Until the log first wraps, a position is the record's byte
 //! offset in your memory.
 //!
-//! Concurrency: the log has no lock of its own. Append and discard need it alone; any number of
-//! reads and walks may run together. A record that was read stays valid until it is discarded.
+//! Concurrency: the log has no lock of its own. Calls that take it as `const` may run together, and
+//! beside one call that does not; those need one lock between them. A record that was read stays
+//! valid until it is discarded, so discard none that another thread may be reading.
 
 use core::ffi::c_void;
 use core::mem::offset_of;
@@ -16,11 +18,11 @@ use core::mem::offset_of;
 use static_assertions::{assert_eq_size, const_assert_eq};
 
 use super::arguments::{
-    in_out, input, input_array, optional_output, output, output_array, run, take_up,
+    in_out, input, input_array, optional_output, output, output_array, run, take_up, tell_offset,
 };
 use super::status::rescind_status;
+use crate::Error;
 use crate::undo::{self, Log, NewRecord, Record, Walk};
-use crate::{Error, Region};
 
 /// The kind of a record that holds the earlier bytes of part or all of one page.
 pub const RESCIND_KIND_PAGE_IMAGE: u16 = 1;
@@ -117,9 +119,9 @@ pub(super) unsafe fn new_record<'a>(
 }
 
 #[inline(always)]
-unsafe fn log_of<'a>(handle: *const rescind_undo_log) -> Result<Log<'a>, Error> {
+pub(super) unsafe fn log_of<'a>(handle: *const rescind_undo_log) -> Result<Log<'a>, Error> {
     // SAFETY: the caller vouches for the handle and for the locking that the header asks.
-    Log::attach(unsafe { Region::from_handle(handle, Log::SIGNATURE)? })
+    unsafe { Log::from_handle(handle) }
 }
 
 /// The bytes needed for `records` records of one key each, with `payload_bytes` of payload between
@@ -138,7 +140,8 @@ pub unsafe extern "C" fn rescind_undo_log_size(
     })
 }
 
-/// Makes an empty log that fills `memory`.
+/// Makes an empty log that fills `memory`. You keep the head of each chain, and recovery finds none
+/// of them; see `rescind_undo_log_init_recoverable`.
 /// Errors: RESCIND_ERR_TOO_SMALL below 128 bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_undo_log_init(
@@ -181,7 +184,8 @@ pub unsafe extern "C" fn rescind_undo_log_append(
     })
 }
 
-/// The position after the newest record. Saved, it is a savepoint for every chain.
+/// The position after the newest record. Saved, it is a savepoint for every chain that
+/// `rescind_undo_log_append` writes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_undo_log_end(
     log: *const rescind_undo_log,
@@ -194,8 +198,9 @@ pub unsafe extern "C" fn rescind_undo_log_end(
     })
 }
 
-/// Frees the space of every record before `position`. If killed: it has happened or it has not.
-/// Errors: RESCIND_ERR_ARGUMENT beyond the end.
+/// Frees the space of every record before `position`, except what an unfinished transaction of a
+/// recoverable log needs. If killed: it has happened or it has not.
+/// Errors: RESCIND_ERR_ARGUMENT beyond the end; RESCIND_ERR_DAMAGED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_undo_log_discard(
     log: *mut rescind_undo_log,
@@ -240,12 +245,7 @@ pub unsafe extern "C" fn rescind_undo_walk_next(
         let (log, count, damaged_at) = (log_of(log)?, output(count)?, optional_output(damaged_at)?);
         let result =
             in_out(walk.cast::<Walk>())?.next(&log, output_array(records.cast(), budget_records)?);
-        if let (Some(out), Some(position)) =
-            (damaged_at, result.err().and_then(|error| error.offset()))
-        {
-            out.write(position);
-        }
-        count.write(result?);
+        count.write(result.inspect_err(|error| tell_offset(error, damaged_at))?);
         Ok(())
     })
 }

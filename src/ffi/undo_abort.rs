@@ -1,11 +1,16 @@
 //! undo: constant-time abort
 //!
-//! A tracker is the aborted map and the key index. It works over the log above or over your own:
-//! to it, a position is just a number that it hands back.
+//! A tracker remembers which records are pending on each key. It works over a recoverable log, as
+//! the next section shows, or over your own: to it, a position is just a number that it hands back.
 //!
-//! Call `track` before each change. To abort, call `abort`, and return to your client. Before you
-//! read or change a key, `settle` it; when idle, `drain`. Both give a batch of positions: apply
-//! those records in order, then `confirm` how many succeeded. Repeat until no batch comes.
+//! For each change, write its record, then `track` it, and only then make the change. Tracking
+//! cannot be taken back, so never track a position before the record is sure to be there; in
+//! particular, `rescind_undo_log_end` does not say where the next record goes. If `track` refuses a
+//! record, or does not need it, leave that record out of its chain.
+//!
+//! To abort, call `abort`, and return to your client. Before you read or change a key, `settle` it;
+//! when idle, `drain`. Both give a batch of positions: apply those records in order, then `confirm`
+//! how many succeeded. Repeat until no batch comes.
 //!
 //! Concurrency: every call needs the tracker alone, so guard it with one lock. The lock need not be
 //! held while a batch is applied. A transaction has one batch out at a time; a second caller gets
@@ -54,7 +59,7 @@ assert_eq_size!(rescind_tracker_batch, [u8; 16]);
 assert_eq_size!(rescind_tracker_summary, [u8; 32]);
 
 #[inline(always)]
-unsafe fn tracker_of<'a>(handle: *mut rescind_tracker) -> Result<Tracker<'a>, Error> {
+pub(super) unsafe fn tracker_of<'a>(handle: *mut rescind_tracker) -> Result<Tracker<'a>, Error> {
     // SAFETY: the caller vouches for the handle and for the locking that the header asks.
     Tracker::attach(unsafe { Region::from_handle(handle, Tracker::SIGNATURE)? })
 }
@@ -139,10 +144,10 @@ pub unsafe extern "C" fn rescind_tracker_begin(
     })
 }
 
-/// Enters a record that you are about to write at `position`, and takes its keys.
+/// Enters the record that you have written, or reserved room for, at `position`, and takes its keys.
 /// A non-zero `value` names what the record restores outright, such as a whole page. If the key's
-/// newest record restores the same value and no savepoint lies between, `*needed` is false and you
-/// need not write the record.
+/// newest record restores the same value and no savepoint lies between, `*needed` is false and the
+/// record is not entered.
 /// Errors: RESCIND_ERR_CONFLICT if an open transaction owns a key; RESCIND_ERR_UNDO_PENDING if one
 /// must first be settled; RESCIND_ERR_FULL; RESCIND_ERR_LIMIT; RESCIND_ERR_STATE unless the
 /// transaction is open with no batch out.

@@ -5,13 +5,16 @@ use core::cmp::Reverse;
 use super::record::{KIND_PAGE_IMAGE, Record};
 use crate::{Error, ErrorKind};
 
+pub(super) const BEYOND: Error =
+    Error::new(ErrorKind::TooSmall, "an image reaches beyond its page");
+
 /// Reorders one step of a walk so that the images of each page lie together, still newest first.
 ///
 /// A record of another kind may depend on any page, so it keeps its place and no image crosses it.
 pub fn group_by_page(records: &mut [Record<'_>]) {
     for images in records.split_mut(|record| record.kind != KIND_PAGE_IMAGE) {
         if images.len() > MOST_HASHED || !group_by_hash(images) {
-            images.sort_unstable_by_key(|image| (page_of(image), Reverse(image.position)));
+            images.sort_unstable_by_key(|image| (image.page(), Reverse(image.position)));
         }
     }
 }
@@ -28,7 +31,7 @@ fn group_by_hash(images: &mut [Record<'_>]) -> bool {
     let (mut leaders, mut sizes) = ([0u8; MOST_HASHED], [0u16; MOST_HASHED]);
     let (mut previous, mut grouped, mut collisions) = (0, true, 0);
     for (at, image) in images.iter().enumerate() {
-        let page = page_of(image);
+        let page = image.page();
         let hash = page.unwrap_or(0).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         let mut slot = (hash >> (64 - SLOTS.ilog2())) as usize;
         let leader = loop {
@@ -36,7 +39,7 @@ fn group_by_hash(images: &mut [Record<'_>]) -> bool {
                 slots[slot] = at as u16 + 1;
                 break at;
             };
-            if page_of(&images[leader]) == page {
+            if images[leader].page() == page {
                 break leader;
             }
             (slot, collisions) = ((slot + 1) % SLOTS, collisions + 1);
@@ -82,22 +85,14 @@ fn gather(images: &mut [Record<'_>], leaders: &mut [u8], sizes: &mut [u16]) {
 /// image reaches beyond `page`. The page is then unchanged.
 #[inline]
 pub fn apply_page(records: &[Record<'_>], page: &mut [u8]) -> Result<usize, Error> {
-    let key = records.first().and_then(page_of).ok_or(Error::argument("not a page image"))?;
+    let key = records.first().and_then(Record::page).ok_or(Error::argument("not a page image"))?;
     let mut count = 0;
-    for image in records.iter().take_while(|record| page_of(record) == Some(key)) {
-        if u64::from(image.offset) + u64::from(image.payload_bytes) > page.len() as u64 {
-            let error = Error::new(ErrorKind::TooSmall, "an image reaches beyond its page");
-            return Err(error.at(image.position));
-        }
+    for image in records.iter().take_while(|record| record.page() == Some(key)) {
+        image.place_in(page).ok_or(BEYOND.at(image.position))?;
         count += 1;
     }
     for image in &records[..count] {
         page[image.offset as usize..][..image.payload().len()].copy_from_slice(image.payload());
     }
     Ok(count)
-}
-
-#[inline(always)]
-fn page_of(record: &Record<'_>) -> Option<u64> {
-    record.keys().first().copied().filter(|_| record.kind == KIND_PAGE_IMAGE)
 }

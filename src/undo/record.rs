@@ -8,13 +8,15 @@ use core::marker::PhantomData;
 use core::{fmt, slice};
 
 use static_assertions::{assert_eq_size, const_assert};
-use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::hash::{Ahead, hash};
 use crate::{Error, ErrorKind};
 
 /// The kind of a record that holds the earlier bytes of part or all of one page.
 pub const KIND_PAGE_IMAGE: u16 = 1;
+/// In a recoverable log: its key is the position of a record that was settled out of turn.
+pub(crate) const KIND_MARK: u16 = 5;
 /// Kinds from this one up are the host's own. Those below are reserved.
 pub const FIRST_HOST_KIND: u16 = 256;
 /// The most keys that one record may touch.
@@ -92,6 +94,21 @@ impl<'a> NewRecord<'a> {
         }
     }
 
+    /// Names the value that the record restores on its key, for a tracker; 0 if there is none.
+    #[inline]
+    pub(crate) fn value_number(&self) -> u32 {
+        const IMAGE: u32 = 1 << 31;
+        match (self.kind, self.offset, self.payload.len()) {
+            _ if self.flags & FLAG_VALUE == 0 => 0,
+            (KIND_PAGE_IMAGE, 0, length) => 1 << 30 | length as u32,
+            (KIND_PAGE_IMAGE, offset @ ..0x1_0000, length @ ..0x8000) => {
+                IMAGE | (length as u32) << 16 | offset
+            }
+            (KIND_PAGE_IMAGE, ..) => 0,
+            (kind, ..) => kind.into(),
+        }
+    }
+
     /// The room that the record takes in a log, with `link_count` links.
     #[inline]
     pub(crate) fn stride(&self, link_count: usize) -> usize {
@@ -117,7 +134,7 @@ impl<'a> NewRecord<'a> {
             ..header
         };
         into[..HEADER_BYTES].copy_from_slice(header.as_bytes());
-        let checksum = checksum(&into[8..size_bytes], seed);
+        let checksum = hash(&into[8..size_bytes], Ahead::NOTHING) ^ mask(seed);
         into[..8].copy_from_slice(checksum.as_bytes());
     }
 }
@@ -136,10 +153,10 @@ pub(crate) fn check_keys(keys: &[u64]) -> Result<(), Error> {
     }
 }
 
-/// `seed` is the record's position, and in a store its salt as well.
-#[inline]
-fn checksum(bytes: &[u8], seed: u64) -> u64 {
-    xxh3_64(bytes) ^ seed.wrapping_mul(0x9E37_79B9_7F4A_7C15)
+/// What turns a record's hash into its checksum. `seed` is its position, XOR any salt.
+#[inline(always)]
+pub(crate) fn mask(seed: u64) -> u64 {
+    seed.wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }
 
 /// A record whose checksum and links have been checked. It borrows the bytes that it was read from.
@@ -169,6 +186,17 @@ impl<'a> Record<'a> {
     /// Checks the record at the start of `bytes`, which is aligned to 8.
     #[inline(always)]
     pub(crate) fn decode(bytes: &'a [u8], position: u64, salt: u64) -> Result<Self, Error> {
+        Self::decode_fetching(bytes, position, salt, Ahead::NOTHING)
+    }
+
+    /// `decode`, which fetches other memory while it checks a large record.
+    #[inline(always)]
+    pub(crate) fn decode_fetching(
+        bytes: &'a [u8],
+        position: u64,
+        salt: u64,
+        ahead: Ahead,
+    ) -> Result<Self, Error> {
         let damaged = |cause| Error::damaged(cause, position);
         let (header, _) =
             Header::ref_from_prefix(bytes).map_err(|_| damaged("a record lies outside the log"))?;
@@ -177,7 +205,7 @@ impl<'a> Record<'a> {
         if usize::from(header.key_count) > MAX_KEYS || size_bytes < header.payload_start() {
             return Err(damaged("a record has an impossible size"));
         }
-        if checksum(covered, position ^ salt) != header.checksum {
+        if hash(covered, ahead) ^ mask(position ^ salt) != header.checksum {
             return Err(damaged("a record fails its checksum"));
         }
         // SAFETY: the header is aligned, and its sizes were just found to lie within `bytes`.
@@ -195,15 +223,23 @@ impl<'a> Record<'a> {
     /// `bytes` starts with a record that `decode` accepts, or that `encode` wrote, aligned to 8.
     #[inline(always)]
     pub(crate) unsafe fn decode_checked(bytes: &'a [u8], position: u64) -> Self {
+        // SAFETY: the caller vouches for the record.
+        unsafe { Self::at(bytes.as_ptr(), position) }
+    }
+
+    /// # Safety
+    /// As `decode_checked`, for the bytes at `first`, which stay as they are during `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn at(first: *const u8, position: u64) -> Self {
         // SAFETY: the caller vouches for a whole header.
-        let header: &Header = unsafe { &*bytes.as_ptr().cast() };
+        let header: &Header = unsafe { &*first.cast() };
         let payload_start = header.payload_start();
         Self {
             position,
             xid: header.xid,
             previous: header.previous,
-            keys: bytes.as_ptr().wrapping_add(HEADER_BYTES).cast(),
-            payload: bytes.as_ptr().wrapping_add(payload_start),
+            keys: first.wrapping_add(HEADER_BYTES).cast(),
+            payload: first.wrapping_add(payload_start),
             payload_bytes: header.size_bytes - payload_start as u32,
             offset: header.offset,
             kind: header.kind,
@@ -250,6 +286,24 @@ impl<'a> Record<'a> {
     pub fn payload(&self) -> &'a [u8] {
         // SAFETY: `decode` found the payload in bytes that live for `'a`.
         unsafe { slice::from_raw_parts(self.payload, self.payload_bytes as usize) }
+    }
+
+    /// The page, if this is a page image.
+    #[inline(always)]
+    pub(crate) fn page(&self) -> Option<u64> {
+        self.keys().first().copied().filter(|_| self.kind == KIND_PAGE_IMAGE)
+    }
+
+    /// The part of `page` that this image restores, unless it reaches beyond.
+    #[inline(always)]
+    pub(crate) fn place_in<'p>(&self, page: &'p mut [u8]) -> Option<&'p mut [u8]> {
+        page.get_mut(self.offset as usize..)?.get_mut(..self.payload_bytes as usize)
+    }
+
+    /// The room that it takes in its log.
+    pub(crate) fn stride(&self) -> u64 {
+        let before_payload = HEADER_BYTES + self.payload.addr() - self.keys.addr();
+        (before_payload as u64 + u64::from(self.payload_bytes)).next_multiple_of(8)
     }
 
     /// For each key, the position of its previous record in this chain. Empty outside a store.

@@ -4,6 +4,7 @@
 //! 3. A record stays pending until the host confirms its inverse.
 //! 4. A transaction has one batch out at a time, so no record is applied late by a second caller.
 
+mod joined;
 mod memory;
 
 use memory::{Node, Parts, Slot};
@@ -18,14 +19,24 @@ const OPEN: u32 = 1;
 const ABORTED: u32 = 2;
 
 /// Remembers which records are pending on each key. Positions are the host's own numbers.
+///
+/// Beside a recoverable log, call the log's [`begin`](super::Log::begin), `write`, `commit`, `abort`
+/// and `confirm`. The tracker's own then fail with `State`, since the log would not know of them.
 #[derive(Debug)]
 pub struct Tracker<'a> {
     region: Region<'a>,
 }
 
-/// A transaction in a [`Tracker`]. It stops being valid when the transaction ends.
+/// A transaction in a [`Tracker`] or a recoverable [`Log`](super::Log). It stops being valid when the transaction ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
 pub struct Transaction(pub(crate) u64);
+
+impl Transaction {
+    pub(super) fn slot(self) -> usize {
+        (self.0 as u16).into()
+    }
+}
 
 /// A point in a transaction that it can be rolled back to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +82,7 @@ impl Tracker<'_> {
     /// # Errors
     /// `Full` if every slot is open or waiting for the drain.
     pub fn begin(&mut self, xid: u64) -> Result<Transaction, Error> {
-        let parts = self.parts();
+        let parts = self.unjoined()?;
         let at = parts.state.free_slot as usize;
         let full = Error::new(ErrorKind::Full, "every transaction slot is open or undrained");
         let slot = parts.slots.get_mut(at).ok_or(full)?;
@@ -83,12 +94,12 @@ impl Tracker<'_> {
         Ok(Transaction(ticket))
     }
 
-    /// Enters a record that the host is about to write at `position`, and takes its keys. Call it
-    /// before changing them.
+    /// Enters the record at `position`, and takes its keys. It cannot be taken back, so first write
+    /// the record, or reserve its place so that the write cannot fail. Change the keys last.
     ///
     /// A non-zero `value` names what the record restores outright, such as a whole page. If the
     /// key's newest record restores the same value and no savepoint lies between, the new one is
-    /// pointless: the result is `false`, and the host need not write it.
+    /// pointless: the result is `false`, and the host leaves it out of its chain.
     ///
     /// # Errors
     /// `Conflict` if an open transaction owns a key; `UndoPending` if one must first be settled;
@@ -101,25 +112,7 @@ impl Tracker<'_> {
         value: u32,
     ) -> Result<bool, Error> {
         check_keys(keys)?;
-        let mut parts = self.parts();
-        let at = parts.open_slot(transaction)?;
-        let mut older = [0; MAX_KEYS];
-        if let Some((_, hit)) = rules::take_keys(&parts.index, keys, at, |_| true, &mut older)? {
-            return Err(rules::refusal(parts.slots[hit.chain].state != OPEN).into());
-        }
-        let value = if keys.len() == 1 { value } else { 0 };
-        if rules::may_skip(value != 0, &older[..keys.len()], parts.slots[at].savepoint + 1)
-            && parts.node(older[0])?.value == value
-        {
-            return Ok(false);
-        }
-        let has_room =
-            |(&key, older)| older != 0 || parts.index.free_spot(key, at, keys.len()).is_some();
-        if parts.state.free_nodes < keys.len() as u64 || !keys.iter().zip(older).all(has_room) {
-            return Err(Error::new(ErrorKind::Full, "the tracker holds as many keys as it can"));
-        }
-        parts.enter(at, position, keys, &older, value)?;
-        Ok(true)
+        self.unjoined()?.track(transaction, Ok(position), keys, value)
     }
 
     /// The xid of the transaction, open or aborted, that has a pending record on `key`.
@@ -147,10 +140,7 @@ impl Tracker<'_> {
     /// # Errors
     /// `State` unless the transaction is open with no batch out.
     pub fn commit(&mut self, transaction: Transaction) -> Result<(), Error> {
-        let mut parts = self.parts();
-        let at = parts.open_slot(transaction)?;
-        parts.release(at);
-        Ok(())
+        self.unjoined()?.commit(transaction)
     }
 
     /// Aborts in constant time. A chain of at most `threshold_records` is [`Abort::Inline`].
@@ -162,14 +152,7 @@ impl Tracker<'_> {
         transaction: Transaction,
         threshold_records: u64,
     ) -> Result<Abort, Error> {
-        let mut parts = self.parts();
-        let at =
-            parts.slot(transaction).filter(|&at| parts.slots[at].state == OPEN).ok_or(NOT_OPEN)?;
-        parts.slots[at].state = ABORTED;
-        let records = parts.index.chains[at].records;
-        if records == 0 && parts.slots[at].batch_steps == 0 {
-            parts.release(at);
-        }
+        let records = self.unjoined()?.abort(transaction)?;
         Ok(if records <= threshold_records { Abort::Inline } else { Abort::Deferred })
     }
 
@@ -227,33 +210,7 @@ impl Tracker<'_> {
     /// # Errors
     /// `State` if no batch is out; `Argument` if it has fewer records.
     pub fn confirm(&mut self, transaction: Transaction, applied: usize) -> Result<(), Error> {
-        let mut parts = self.parts();
-        let at = parts.slot(transaction).filter(|&at| parts.slots[at].batch_steps != 0);
-        let at = at.ok_or(Error::new(ErrorKind::State, "the transaction has no batch out"))?;
-        let Slot { batch: mut pending, batch_steps, batch_count, .. } = parts.slots[at];
-        if applied as u64 > batch_count {
-            return Err(Error::argument("the batch has fewer records"));
-        }
-        pending.chain = at;
-        let mut left = applied;
-        for _ in 0..batch_steps {
-            let Some(id) = pending.position() else { break };
-            let (mut keys, mut older) = ([0; MAX_KEYS], [0; MAX_KEYS]);
-            let links = parts.links(id, &mut keys, &mut older)?;
-            if pending.advance(links, &parts.index)? {
-                let Some(fewer) = left.checked_sub(1) else { break };
-                left = fewer;
-                parts.settled(at, links, pending.head().is_none())?;
-            }
-            if let Some(head) = pending.head() {
-                parts.index.chains[at].head = head;
-            }
-        }
-        parts.slots[at].batch_steps = 0;
-        if parts.slots[at].state == ABORTED && parts.index.chains[at].records == 0 {
-            parts.release(at);
-        }
-        Ok(())
+        self.unjoined()?.confirm(transaction, applied, |_| Ok(()))
     }
 
     /// Counts what the tracker holds, in time proportional to the transactions.
@@ -273,18 +230,114 @@ impl Tracker<'_> {
         }
         summary
     }
+
+    #[inline]
+    fn unjoined(&mut self) -> Result<Parts<'_>, Error> {
+        let joined =
+            Error::new(ErrorKind::State, "the tracker serves a log, which must be told too");
+        Some(self.parts()).filter(|parts| parts.state.is_joined == 0).ok_or(joined)
+    }
 }
 
 fn check_budget(positions: &[u64]) -> Result<(), Error> {
     if positions.is_empty() { Err(Error::argument("the budget is 0")) } else { Ok(()) }
 }
 
-const NOT_OPEN: Error = Error::new(ErrorKind::State, "the transaction is not open");
+const FULL: Error = Error::new(ErrorKind::Full, "the tracker holds as many keys as it can");
+pub(super) const NOT_OPEN: Error = Error::new(ErrorKind::State, "the transaction is not open");
 
 impl Parts<'_> {
-    fn slot(&self, Transaction(ticket): Transaction) -> Option<usize> {
-        let at = usize::from(ticket as u16);
-        self.slots.get(at).filter(|slot| slot.state != 0 && slot.ticket == ticket).map(|_| at)
+    /// An error in `position` counts only if the record is needed.
+    #[inline]
+    pub fn track(
+        &mut self,
+        transaction: Transaction,
+        position: Result<u64, Error>,
+        keys: &[u64],
+        value: u32,
+    ) -> Result<bool, Error> {
+        let at = self.open_slot(transaction)?;
+        let mut older = [0; MAX_KEYS];
+        if let Some((_, hit)) = rules::take_keys(&self.index, keys, at, |_| true, &mut older)? {
+            return Err(rules::refusal(self.slots[hit.chain].state != OPEN).into());
+        }
+        let value = if keys.len() == 1 { value } else { 0 };
+        if rules::may_skip(value != 0, &older[..keys.len()], self.slots[at].savepoint + 1)
+            && self.node(older[0])?.value == value
+        {
+            return Ok(false);
+        }
+        let has_room =
+            |(&key, older)| older != 0 || self.index.free_spot(key, at, keys.len()).is_some();
+        if self.state.free_nodes < keys.len() as u64 || !keys.iter().zip(older).all(has_room) {
+            return Err(FULL);
+        }
+        self.enter(at, position?, keys, &older, value)?;
+        Ok(true)
+    }
+
+    pub fn commit(&mut self, transaction: Transaction) -> Result<(), Error> {
+        let at = self.open_slot(transaction)?;
+        self.release(at);
+        Ok(())
+    }
+
+    /// Returns how many records are pending.
+    pub fn abort(&mut self, transaction: Transaction) -> Result<u64, Error> {
+        let at =
+            self.slot(transaction).filter(|&at| self.slots[at].state == OPEN).ok_or(NOT_OPEN)?;
+        self.slots[at].state = ABORTED;
+        let records = self.index.chains[at].records;
+        if records == 0 && self.slots[at].batch_steps == 0 {
+            self.release(at);
+        }
+        Ok(records)
+    }
+
+    /// `out_of_turn` gets the position of each record that is settled by key, and not from the head.
+    pub fn confirm(
+        &mut self,
+        transaction: Transaction,
+        applied: usize,
+        mut out_of_turn: impl FnMut(u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let at = self.slot(transaction).filter(|&at| self.slots[at].batch_steps != 0);
+        let at = at.ok_or(Error::new(ErrorKind::State, "the transaction has no batch out"))?;
+        let Slot { batch: mut pending, batch_steps, batch_count, .. } = self.slots[at];
+        if applied as u64 > batch_count {
+            return Err(Error::argument("the batch has fewer records"));
+        }
+        pending.chain = at;
+        let mut left = applied;
+        for _ in 0..batch_steps {
+            let Some(id) = pending.position() else { break };
+            let (mut keys, mut older) = ([0; MAX_KEYS], [0; MAX_KEYS]);
+            let links = self.links(id, &mut keys, &mut older)?;
+            if pending.advance(links, &self.index)? {
+                let Some(fewer) = left.checked_sub(1) else { break };
+                left = fewer;
+                if pending.head().is_none() {
+                    out_of_turn(self.node(id)?.position)?;
+                }
+                self.settled(at, links, pending.head().is_none())?;
+            }
+            if let Some(head) = pending.head() {
+                self.index.chains[at].head = head;
+            }
+        }
+        self.slots[at].batch_steps = 0;
+        if self.slots[at].state == ABORTED && self.index.chains[at].records == 0 {
+            self.release(at);
+        }
+        Ok(())
+    }
+
+    fn slot(&self, transaction: Transaction) -> Option<usize> {
+        let at = transaction.slot();
+        self.slots
+            .get(at)
+            .filter(|slot| slot.state != 0 && slot.ticket == transaction.0)
+            .map(|_| at)
     }
 
     fn open_slot(&self, transaction: Transaction) -> Result<usize, Error> {

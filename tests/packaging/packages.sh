@@ -88,8 +88,27 @@ use_c_libraries() {
     LD_LIBRARY_PATH=$1 ./shared
     ${CC:-cc} -static -o static "$example" $(pkg-config --static --cflags --libs rescind)
     ./static
-    ${CC:-cc} -o core "$root/c_tests/examples/prepared.c" $(pkg-config --cflags --libs-only-L rescind) -lrescind_core
+    ${CC:-cc} -o core "$root/c_tests/examples/engine.c" $(pkg-config --cflags --libs rescind-core)
     ./core
+
+    cat >CMakeLists.txt <<CMAKE
+cmake_minimum_required(VERSION 3.13)
+project(user C)
+find_package(rescind 99 QUIET)
+if(rescind_FOUND)
+    message(FATAL_ERROR "a later version was found")
+endif()
+find_package(rescind 0.1 REQUIRED)
+add_executable(shared $example)
+target_link_libraries(shared rescind::rescind)
+add_executable(core "$root/c_tests/examples/engine.c")
+target_link_libraries(core rescind::core)
+CMAKE
+    rm -rf cmake
+    cmake -B cmake -DCMAKE_PREFIX_PATH="$1/.." >/dev/null
+    cmake --build cmake >/dev/null
+    cmake/shared
+    cmake/core
 }
 
 c_libraries() {

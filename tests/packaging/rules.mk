@@ -1,11 +1,11 @@
 # make test-packages   installs by pip, cargo and `make install`, and uses each from elsewhere
 # make test-abi        each release's C ABI and frozen programs; needs abigail-tools
-# make test-aarch64    the core's tests under qemu-user; needs Rust's aarch64 target and a cross gcc
+# make test-aarch64    the core's tests under qemu-user; needs a cross gcc, and a CARGO with that target
 # make lint            rustfmt, clippy, rustdoc, ruff and mypy
 
 LINTERS := build/linters
 
-.PHONY: test-abi test-aarch64 test-symbols test-layers test-no-std test-packages test-header-c++ lint
+.PHONY: test-abi test-aarch64 test-old-x86 test-symbols test-layers test-no-std test-packages test-header-c++ lint
 
 test: test-symbols test-layers test-no-std
 
@@ -31,8 +31,16 @@ test-abi: all
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-gnu-gcc
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu
 test-aarch64:
-	$(CARGO) test --target aarch64-unknown-linux-gnu --no-default-features \
-	    --lib --test pool --test 'undo_*' --test 'prepared_*'
+	$(CARGO) test --target aarch64-unknown-linux-gnu --target-dir $(CARGO_TARGET_DIR)/aarch64 --no-default-features \
+	    --lib --test pool --test undo --test 'prepared_*'
+
+# The hash's other paths, on emulated processors without AVX-512, without AVX2, and with AVX2 that the
+# system has not turned on. Needs qemu-user.
+test-old-x86:
+	for cpu in Haswell Nehalem Haswell,-xsave; do \
+	    CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="qemu-x86_64 -cpu $$cpu" \
+	    $(CARGO) test --quiet --lib undo::hash 2>&1 | grep -F 'ok. 2 passed' || exit 1; \
+	done
 
 test-packages: all
 	PYTHON="$(PYTHON)" tests/packaging/packages.sh

@@ -48,6 +48,7 @@ class Status(IntEnum):
     INTERNAL = 27
     DEADLOCK = 28
     INTERRUPTED = 29
+    HOST = 30
 
 
 class Error(Exception):

@@ -38,6 +38,10 @@ class Facts(unittest.TestCase):
                     names = {call.__name__, *inspect.signature(call).parameters} - {"self"}
                     self.assertLessEqual(names, words, call.__qualname__)
 
+    def test_the_c_that_opens_the_undo_page_is_the_example_that_runs(self):
+        (block,) = re.findall(r"```c\n(.*?)```", (PROJECT / "docs/undo.md").read_text(), re.DOTALL)
+        self.assertTrue((PROJECT / "c_tests/examples/undo.c").read_text().endswith(block))
+
     def test_every_link_leads_somewhere(self):
         for page in PAGES:
             for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):

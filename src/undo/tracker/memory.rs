@@ -3,6 +3,7 @@
 //! A node stands for one key of one record. Node numbers only grow, and a node lies at its number
 //! modulo the array's length, so a commit frees all its nodes by forgetting its chain.
 
+use core::mem::offset_of;
 use core::slice;
 
 use static_assertions::{assert_eq_size, const_assert};
@@ -28,10 +29,12 @@ struct State {
 }
 
 #[repr(C)]
-pub(super) struct Counters {
+pub(in crate::undo) struct Counters {
     pub free_slot: u32,
     pub slots_in_use: u32,
     pub drain_turn: u32,
+    /// Whether a recoverable log begins and ends its transactions.
+    pub is_joined: u32,
     pub free_nodes: u64,
     pub last_node: u64,
     pub clock: u64,
@@ -40,7 +43,7 @@ pub(super) struct Counters {
 /// One entry of the aborted map.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Slot {
+pub(in crate::undo) struct Slot {
     pub xid: u64,
     pub ticket: u64,
     /// 0 if the slot is free.
@@ -59,7 +62,7 @@ pub(super) struct Slot {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Node {
+pub(in crate::undo) struct Node {
     pub id: u64,
     pub position: u64,
     pub previous: u64,
@@ -74,10 +77,11 @@ pub(super) struct Node {
 assert_eq_size!(Node, [u8; 48]);
 const_assert!(size_of::<State>() == 128);
 
-pub(super) struct Parts<'a> {
+pub(in crate::undo) struct Parts<'a> {
     pub state: &'a mut Counters,
     pub slots: &'a mut [Slot],
-    nodes: &'a mut [Node],
+    pub nodes: &'a mut [Node],
+    key_capacity: u64,
     pub index: KeyIndex<'a>,
 }
 
@@ -133,7 +137,7 @@ impl<'a> Tracker<'a> {
     /// # Errors
     /// Those of [`Self::size`], and `TooSmall`.
     pub fn init(
-        mut region: Region<'a>,
+        region: Region<'a>,
         transactions: u32,
         keys: u32,
         seed: u64,
@@ -142,17 +146,30 @@ impl<'a> Tracker<'a> {
         region.require(size_bytes)?;
         // SAFETY: the region is ours, aligned and large enough, and zeros are a valid state.
         let state = unsafe {
-            region.base().write_bytes(0, size_bytes);
+            region.base().write_bytes(0, size_of::<State>());
             &mut *region.base().cast::<State>()
         };
         (state.transactions, state.keys, state.seed) = (transactions, keys, seed);
-        state.counters.free_nodes = keys.into();
-        region.stamp(Self::SIGNATURE, size_bytes)?;
         let mut tracker = Self { region };
-        for (slot, next) in tracker.parts().slots.iter_mut().zip(1..) {
+        tracker.clear();
+        tracker.region.stamp(Self::SIGNATURE, size_bytes)?;
+        Ok(tracker)
+    }
+
+    /// Forgets every transaction.
+    pub(in crate::undo) fn clear(&mut self) {
+        let base = self.region.base();
+        // SAFETY: the region is ours and as large as its plan, and zeros are valid for every part.
+        unsafe {
+            let State { transactions, keys, .. } = *base.cast();
+            let kept = offset_of!(State, depth);
+            base.add(kept).write_bytes(0, Plan::new(transactions, keys, 0).size_bytes - kept);
+        }
+        let parts = self.parts();
+        parts.state.free_nodes = parts.key_capacity;
+        for (slot, next) in parts.slots.iter_mut().zip(1..) {
             slot.next_free = next;
         }
-        Ok(tracker)
     }
 
     /// Takes up a tracker that `init` made, here or in another process.
@@ -170,7 +187,7 @@ impl<'a> Tracker<'a> {
     }
 
     #[inline]
-    pub(super) fn parts(&mut self) -> Parts<'_> {
+    pub(in crate::undo) fn parts(&mut self) -> Parts<'_> {
         let base = self.region.base();
         // SAFETY: `init` or `attach` found the region as large as its plan, whose parts are aligned,
         // disjoint and valid for any bytes. `&mut self` excludes other access.
@@ -183,6 +200,7 @@ impl<'a> Tracker<'a> {
                 state: &mut state.counters,
                 slots: slice::from_raw_parts_mut(base.add(size_of::<State>()).cast(), transactions),
                 nodes: slice::from_raw_parts_mut(base.add(plan.nodes_at).cast(), plan.node_count),
+                key_capacity: state.keys.into(),
                 index: KeyIndex {
                     buckets: slice::from_raw_parts_mut(base.add(plan.buckets_at).cast(), buckets),
                     shape: plan.shape,
@@ -203,6 +221,11 @@ impl<'a> Tracker<'a> {
 const OVERWRITTEN: Error = Error::new(ErrorKind::Damaged, "the tracker's memory was overwritten");
 
 impl Parts<'_> {
+    /// At least as many as there are pending records.
+    pub fn keys_in_use(&self) -> u64 {
+        self.key_capacity.saturating_sub(self.state.free_nodes)
+    }
+
     pub fn node(&self, id: u64) -> Result<&Node, Error> {
         let node = &self.nodes[(id % self.nodes.len() as u64) as usize];
         if node.id == id && node.previous < id && node.older < id {

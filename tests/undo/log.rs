@@ -4,6 +4,8 @@ use fastrand::Rng;
 use rescind::undo::{self, FIRST_HOST_KIND, Log, NewRecord, Record, Walk};
 use rescind::{Error, ErrorKind, Line, Region};
 
+use crate::host::bytes_of;
+
 type Pages = [[u8; 64]; 6];
 
 /// The host's own record says that a page was rotated, which no image may cross.
@@ -83,8 +85,7 @@ fn walk_after(damage: impl FnOnce(&mut [u8])) -> Result<u64, Error> {
     for (xid, previous, position) in [(1, 0, 64), (2, 0, 120), (1, 64, 176), (1, 176, 232)] {
         assert_eq!(log.append(xid, previous, NewRecord::page_image(&0, 0, &[7; 8])), Ok(position));
     }
-    // SAFETY: the lines are 512 plain bytes.
-    damage(unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), 512) });
+    damage(bytes_of(&mut memory));
     roll_back(&Log::attach(Region::new(&mut memory))?, Walk::new(1, 232, 0), 2, &mut [[0; 64]; 6])
 }
 

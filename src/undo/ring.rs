@@ -1,0 +1,127 @@
+//! Reading a log's records as they were at one moment. An append may run meanwhile.
+
+use core::marker::PhantomData;
+use core::slice;
+
+use zerocopy::FromBytes;
+
+use super::hash::Ahead;
+use super::record::{Header, Record};
+use crate::Error;
+use crate::prefetch::prefetch;
+
+/// Following links, each cache miss waits for the last. So a record also says where its chain lies
+/// this many records back, and a walk has that many misses under way. It is only a hint.
+const LOOKAHEAD: usize = 6;
+
+/// Recovery gives this salt to the checksum of each record that was settled out of turn.
+pub(super) const SETTLED_SALT: u64 = 0x5E77_1ED5_E771_ED00;
+
+#[derive(Clone, Copy)]
+pub(super) struct Ring<'a> {
+    first: *mut u8,
+    capacity: u64,
+    start: u64,
+    end: u64,
+    /// The newest position that lies at the ring's first byte.
+    lap: u64,
+    bytes: PhantomData<&'a [u8]>,
+}
+
+/// A record that a link led to.
+pub(super) struct Linked<'a> {
+    pub record: Record<'a>,
+    pub is_settled: bool,
+}
+
+impl<'a> Ring<'a> {
+    /// # Safety
+    /// `first` is aligned to 8 and valid for `capacity` bytes, and holds the positions from `start`
+    /// to `end`. The position `origin`, which is at most `end`, lay at its first byte. During `'a`,
+    /// nothing changes the records that are read.
+    #[inline(always)]
+    pub unsafe fn new(first: *mut u8, capacity: u64, origin: u64, start: u64, end: u64) -> Self {
+        let written = end - origin;
+        let lap = if written < capacity { origin } else { end - written % capacity };
+        Self { first, capacity, start, end, lap, bytes: PhantomData }
+    }
+
+    /// The hint for a record at `position` whose link is `previous`.
+    #[inline]
+    pub fn hint(&self, position: u64, previous: u64) -> u32 {
+        let ancestor = (1..LOOKAHEAD).try_fold(previous, |position, _| {
+            let (header, _) = Header::ref_from_prefix(self.bytes_at(position)?).ok()?;
+            (1..position).contains(&header.previous).then_some(header.previous)
+        });
+        (position - ancestor.unwrap_or(position)) as u32
+    }
+
+    /// Where `position` lies, and how many bytes follow before the end of the log or the wrap.
+    #[inline(always)]
+    pub fn place(&self, position: u64) -> Option<(*mut u8, usize)> {
+        if position < self.start || position >= self.end || !position.is_multiple_of(8) {
+            return None;
+        }
+        let (at, length) = match position.checked_sub(self.lap) {
+            Some(at) => (at, self.end - position),
+            None => (self.capacity.checked_sub(self.lap - position)?, self.lap - position),
+        };
+        Some((self.first.wrapping_add(at as usize), length as usize))
+    }
+
+    #[inline(always)]
+    pub fn bytes_at(&self, position: u64) -> Option<&'a [u8]> {
+        // SAFETY: the bytes lie within the ring and before `end`, where no append writes.
+        self.place(position).map(|(first, length)| unsafe { slice::from_raw_parts(first, length) })
+    }
+
+    /// Checks the record of `xid` at `position`, which the record at `linked_from` names, and
+    /// starts fetching those before it. While it checks a large record, it fetches `also`.
+    #[inline(always)]
+    pub fn follow(
+        &self,
+        xid: u64,
+        position: u64,
+        linked_from: u64,
+        also: *const u8,
+    ) -> Result<Linked<'a>, Error> {
+        let damaged =
+            |cause| Error::damaged(cause, if linked_from == 0 { position } else { linked_from });
+        let bytes = self.bytes_at(position).ok_or_else(|| damaged(OUTSIDE))?;
+        let mut ahead = Ahead([core::ptr::null(), also]);
+        if let Ok((header, _)) = Header::ref_from_prefix(bytes) {
+            let hinted = bytes.as_ptr().wrapping_sub(header.distance as usize);
+            (0..4).for_each(|line| prefetch(hinted.wrapping_add(56 * line)));
+            ahead.0[0] =
+                bytes.as_ptr().wrapping_sub(position.wrapping_sub(header.previous) as usize);
+        }
+        let linked = decode(bytes, position, ahead)?;
+        if linked.record.xid != xid {
+            return Err(damaged("a link leads into another transaction"));
+        }
+        Ok(linked)
+    }
+
+    pub fn read(&self, position: u64) -> Result<Linked<'a>, Error> {
+        let bytes = self.bytes_at(position).ok_or(Error::damaged(OUTSIDE, position))?;
+        decode(bytes, position, Ahead::NOTHING)
+    }
+}
+
+const OUTSIDE: &str = "a link points outside the log";
+
+#[inline(always)]
+fn decode(bytes: &[u8], position: u64, ahead: Ahead) -> Result<Linked<'_>, Error> {
+    let is_settled = Record::decode_fetching(bytes, position, 0, ahead).is_err();
+    if is_settled {
+        check_settled(bytes, position)?;
+    }
+    // SAFETY: it has just passed one check or the other.
+    Ok(Linked { record: unsafe { Record::decode_checked(bytes, position) }, is_settled })
+}
+
+#[cold]
+fn check_settled(bytes: &[u8], position: u64) -> Result<(), Error> {
+    let settled = Record::decode(bytes, position, SETTLED_SALT);
+    settled.or_else(|_| Record::decode(bytes, position, 0)).map(drop)
+}

@@ -1,0 +1,7 @@
+//! The undo core, through its public interface.
+
+mod host;
+mod log;
+mod recovery;
+mod rollback;
+mod tracker;
