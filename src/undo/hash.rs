@@ -1,14 +1,19 @@
 //! XXH3-64, with the widest vectors that this processor and system allow.
 //!
 //! `xxhash-rust` settles on its vectors when it is compiled: SSE2 or NEON in a portable build. So
-//! the loop over a long input is here too, for AVX2 and AVX-512. The values are the same.
+//! the loop over a long input is here too, for AVX2 and AVX-512. So is the formula for 129 to 240
+//! bytes, where a row's image lies and the library takes twice the instructions. The values are
+//! the same.
 
 use xxhash_rust::xxh3::xxh3_64;
+use zerocopy::FromBytes;
 
 use crate::prefetch::prefetch;
 
 /// Up to this length XXH3 uses no vectors.
 const MOST_SHORT_BYTES: usize = 240;
+const SECRET: &[u8; 192] = &xxhash_rust::const_xxh3::const_custom_default_secret(0);
+const LENGTH_FACTOR: u64 = 0x9E37_79B1_85EB_CA87;
 
 /// Two places to fetch, each for the length of a long input, while it is hashed. The processor's
 /// own prefetch stops at each memory page, and knows nothing of what comes after the hash.
@@ -30,7 +35,45 @@ impl Ahead {
 
 #[inline(always)]
 pub(crate) fn hash(bytes: &[u8], ahead: Ahead) -> u64 {
-    if bytes.len() <= MOST_SHORT_BYTES { xxh3_64(bytes) } else { hash_long(bytes, ahead) }
+    match bytes.len() {
+        129..=MOST_SHORT_BYTES => hash_middling(bytes),
+        ..129 => xxh3_64(bytes),
+        _ => hash_long(bytes, ahead),
+    }
+}
+
+#[inline(always)]
+fn hash_middling(bytes: &[u8]) -> u64 {
+    let mut hash = (bytes.len() as u64).wrapping_mul(LENGTH_FACTOR);
+    for pair in 0..8 {
+        hash = hash.wrapping_add(fold(read(bytes, 16 * pair), 16 * pair));
+    }
+    hash = avalanche(hash);
+    for pair in 8..15 {
+        if 16 * (pair + 1) > bytes.len() {
+            break;
+        }
+        hash = hash.wrapping_add(fold(read(bytes, 16 * pair), 16 * pair - 125));
+    }
+    avalanche(hash.wrapping_add(fold(read(bytes, bytes.len() - 16), 119)))
+}
+
+#[inline(always)]
+fn read<T: FromBytes>(bytes: &[u8], at: usize) -> T {
+    T::read_from_bytes(&bytes[at..at + size_of::<T>()]).expect("the sizes are equal")
+}
+
+#[inline(always)]
+fn fold(words: [u64; 2], key_at: usize) -> u64 {
+    let key: [u64; 2] = read(SECRET, key_at);
+    let product = u128::from(words[0] ^ key[0]) * u128::from(words[1] ^ key[1]);
+    product as u64 ^ (product >> 64) as u64
+}
+
+#[inline(always)]
+fn avalanche(hash: u64) -> u64 {
+    let hash = (hash ^ hash >> 37).wrapping_mul(0x1656_6791_9E37_79F9);
+    hash ^ hash >> 32
 }
 
 #[inline(never)]
@@ -48,15 +91,14 @@ fn hash_long(bytes: &[u8], ahead: Ahead) -> u64 {
 mod stripes {
     use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-    use super::{Ahead, prefetch};
+    use super::{Ahead, LENGTH_FACTOR, SECRET, avalanche, fold, prefetch, read};
 
-    const SECRET: &[u8; 192] = &xxhash_rust::const_xxh3::const_custom_default_secret(0);
     const STRIPE_BYTES: usize = 64;
     const BLOCK_BYTES: usize = 16 * STRIPE_BYTES;
     pub const SCRAMBLER: u64 = 0x9E37_79B1;
     const FIRST_SUMS: [u64; 8] = [
         0xC2B2_AE3D,
-        0x9E37_79B1_85EB_CA87,
+        LENGTH_FACTOR,
         0xC2B2_AE3D_27D4_EB4F,
         0x1656_67B1_9E37_79F9,
         0x85EB_CA77_C2B2_AE63,
@@ -64,11 +106,6 @@ mod stripes {
         0x27D4_EB2F_1656_67C5,
         SCRAMBLER,
     ];
-
-    #[inline(always)]
-    fn stripe<T: FromBytes>(bytes: &[u8], at: usize) -> T {
-        T::read_from_bytes(&bytes[at..at + STRIPE_BYTES]).expect("a stripe is 64 bytes")
-    }
 
     /// Hashes more than 240 bytes. `N` vectors `V` make a stripe. `absorb` takes sums, data and a
     /// key, and `scramble` takes sums and a key.
@@ -85,18 +122,18 @@ mod stripes {
                 prefetch(*next);
                 *next = next.wrapping_add(STRIPE_BYTES);
             }
-            let (data, key): ([V; N], [V; N]) = (stripe(data, 0), stripe(SECRET, key_at));
+            let (data, key): ([V; N], [V; N]) = (read(data, 0), read(SECRET, key_at));
             for at in 0..N {
                 sums[at] = absorb(sums[at], data[at], key[at]);
             }
         };
-        let mut sums: [V; N] = stripe(FIRST_SUMS.as_bytes(), 0);
+        let mut sums: [V; N] = read(FIRST_SUMS.as_bytes(), 0);
         let (blocks, rest) = bytes[..bytes.len() - 1].as_chunks::<BLOCK_BYTES>();
         for block in blocks {
             for (number, data) in block.as_chunks::<STRIPE_BYTES>().0.iter().enumerate() {
                 add(&mut sums, data, 8 * number);
             }
-            let key: [V; N] = stripe(SECRET, 128);
+            let key: [V; N] = read(SECRET, 128);
             for at in 0..N {
                 sums[at] = scramble(sums[at], key[at]);
             }
@@ -105,18 +142,9 @@ mod stripes {
             add(&mut sums, data, 8 * number);
         }
         add(&mut sums, &bytes[bytes.len() - STRIPE_BYTES..], 121);
-        merge(stripe(sums.as_bytes(), 0), bytes.len())
-    }
-
-    #[inline(always)]
-    fn merge(sums: [[u64; 2]; 4], length: usize) -> u64 {
-        let mut hash = (length as u64).wrapping_mul(FIRST_SUMS[1]);
-        for (sums, key) in sums.iter().zip(stripe::<[[u64; 2]; 4]>(SECRET, 11)) {
-            let product = u128::from(sums[0] ^ key[0]) * u128::from(sums[1] ^ key[1]);
-            hash = hash.wrapping_add(product as u64 ^ (product >> 64) as u64);
-        }
-        hash = (hash ^ hash >> 37).wrapping_mul(0x1656_6791_9E37_79F9);
-        hash ^ hash >> 32
+        let start = (bytes.len() as u64).wrapping_mul(LENGTH_FACTOR);
+        let folded = (0..4).map(|pair| fold(read(sums.as_bytes(), 16 * pair), 11 + 16 * pair));
+        avalanche(folded.fold(start, u64::wrapping_add))
     }
 }
 
@@ -196,6 +224,9 @@ mod tests {
         let mut memory = std::vec![0; 9000];
         fastrand::Rng::with_seed(1).fill(&mut memory);
         let wild = Ahead([core::ptr::without_provenance(8), core::ptr::without_provenance(!0)]);
+        for bytes in (0..=MOST_SHORT_BYTES).map(|length| &memory[length..2 * length]) {
+            assert_eq!(hash(bytes, wild), xxh3_64(bytes));
+        }
         for length in (MOST_SHORT_BYTES + 1..2200).chain(8150..8300) {
             let bytes = &memory[length % 61..][..length];
             let expected = scalar(bytes);

@@ -11,10 +11,12 @@
 //! which records are pending on each key, so that each key is undone when it is next touched.
 
 mod hash;
+mod host;
 pub(crate) mod key_index;
 mod log;
 mod page;
 pub(crate) mod pending;
+mod queue;
 pub(crate) mod record;
 mod recovery;
 mod ring;
@@ -25,12 +27,12 @@ mod tracker;
 mod transactions;
 mod walk;
 
+pub use host::{Host, Progress, Stopped};
 pub use log::{Log, Reader};
 pub use page::{apply_page, group_by_page};
 pub use record::{
     FIRST_HOST_KIND, KIND_PAGE_IMAGE, MAX_KEYS, MAX_PAYLOAD_BYTES, NewRecord, Record,
 };
-pub use rollback::{Host, Progress, Stopped};
 pub use tracker::{Abort, Batch, Savepoint, Summary, Tracker, Transaction};
 pub use transactions::Chain;
 pub use walk::Walk;

@@ -51,6 +51,22 @@ pub(crate) struct Header {
 assert_eq_size!(Header, [u8; HEADER_BYTES]);
 const_assert!(cfg!(target_endian = "little"));
 
+/// The start of a page image in the in-memory log. Its payload follows.
+#[repr(C)]
+pub(crate) struct Image {
+    pub header: Header,
+    pub page: u64,
+}
+
+impl Header {
+    /// Whether the record starts with an [`Image`], as every image that a `Log` takes does.
+    #[inline(always)]
+    pub fn is_plain_image(&self) -> bool {
+        let shape: [u8; 4] = self.as_bytes()[12..16].try_into().unwrap_or_default();
+        shape == [KIND_PAGE_IMAGE as u8, 0, 1, FLAG_VALUE]
+    }
+}
+
 /// A record to append.
 #[derive(Clone, Copy, Debug)]
 pub struct NewRecord<'a> {

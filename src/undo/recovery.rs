@@ -4,10 +4,11 @@
 
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::host::{Host, Progress, Stopped};
 use super::log::Log;
 use super::record::{KIND_MARK, mask};
 use super::ring::SETTLED_SALT;
-use super::rollback::{Host, Progress, Stopped, sweep};
+use super::rollback::sweep;
 use super::table::{Entry, Phase};
 use super::tracker::Tracker;
 use super::transactions::Chain;

@@ -5,8 +5,8 @@ use core::slice;
 
 use zerocopy::FromBytes;
 
-use super::hash::Ahead;
-use super::record::{Header, Record};
+use super::hash::{Ahead, hash};
+use super::record::{Header, Image, Record, mask};
 use crate::Error;
 use crate::prefetch::prefetch;
 
@@ -90,8 +90,7 @@ impl<'a> Ring<'a> {
         let bytes = self.bytes_at(position).ok_or_else(|| damaged(OUTSIDE))?;
         let mut ahead = Ahead([core::ptr::null(), also]);
         if let Ok((header, _)) = Header::ref_from_prefix(bytes) {
-            let hinted = bytes.as_ptr().wrapping_sub(header.distance as usize);
-            (0..4).for_each(|line| prefetch(hinted.wrapping_add(56 * line)));
+            prefetch_hinted(header);
             ahead.0[0] =
                 bytes.as_ptr().wrapping_sub(position.wrapping_sub(header.previous) as usize);
         }
@@ -102,10 +101,70 @@ impl<'a> Ring<'a> {
         Ok(linked)
     }
 
+    /// The stretch of memory around `position`.
+    #[inline(always)]
+    pub fn stretch(&self, position: u64) -> Stretch<'a> {
+        let (lap, end) = match position >= self.lap {
+            true => (self.lap, self.end),
+            false => (self.lap.wrapping_sub(self.capacity), self.lap),
+        };
+        // Before the ring has wrapped, the earlier lap starts below 0.
+        let start =
+            (self.start as i64).max(lap as i64).cast_unsigned().min(end).next_multiple_of(8);
+        let places = (end + 8).saturating_sub(start + size_of::<Image>() as u64) / 8;
+        let zero = self.first.wrapping_sub(lap as usize);
+        Stretch { zero, start, places, end, bytes: PhantomData }
+    }
+
     pub fn read(&self, position: u64) -> Result<Linked<'a>, Error> {
         let bytes = self.bytes_at(position).ok_or(Error::damaged(OUTSIDE, position))?;
         decode(bytes, position, Ahead::NOTHING)
     }
+}
+
+/// Positions that lie in memory in their own order, with no wrap between them.
+#[derive(Clone, Copy)]
+pub(super) struct Stretch<'a> {
+    /// Where position 0 would lie.
+    zero: *const u8,
+    start: u64,
+    /// How many aligned positions from `start` leave room for an `Image`.
+    places: u64,
+    end: u64,
+    bytes: PhantomData<&'a [u8]>,
+}
+
+impl Stretch<'_> {
+    /// The quick way of [`Ring::follow`], with the same checks, for a pending image that is smaller
+    /// than `size_limit`. `None` leaves it to `follow` to say what else lies there.
+    #[inline(always)]
+    pub fn small_image(&self, xid: u64, position: u64, size_limit: u32) -> Option<*const Image> {
+        if position.wrapping_sub(self.start).rotate_right(3) >= self.places {
+            return None;
+        }
+        let first = self.zero.wrapping_add(position as usize);
+        // SAFETY: the position is aligned, and leaves room for an image before the end.
+        let header: &Header = unsafe { &*first.cast() };
+        prefetch_hinted(header);
+        let size = header.size_bytes;
+        if !(size_of::<Image>() as u32..size_limit).contains(&size)
+            || position + u64::from(size) > self.end
+            || !header.is_plain_image()
+            || header.xid != xid
+            || header.previous >= position
+        {
+            return None;
+        }
+        // SAFETY: the record was just found to lie before the end.
+        let covered = unsafe { slice::from_raw_parts(first.add(8), size as usize - 8) };
+        (hash(covered, Ahead::NOTHING) ^ mask(position) == header.checksum).then_some(first.cast())
+    }
+}
+
+#[inline(always)]
+fn prefetch_hinted(header: &Header) {
+    let hinted = (&raw const *header).cast::<u8>().wrapping_sub(header.distance as usize);
+    (0..4).for_each(|line| prefetch(hinted.wrapping_add(56 * line)));
 }
 
 const OUTSIDE: &str = "a link points outside the log";

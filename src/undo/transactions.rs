@@ -7,9 +7,10 @@
 
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::host::{Host, Progress, Stopped};
 use super::log::{Log, MARK_BYTES};
 use super::record::{KIND_MARK, NewRecord};
-use super::rollback::{Host, Progress, Stopped, apply_each};
+use super::rollback::apply_each;
 use super::table::{Entry, Phase};
 use super::tracker::{NOT_OPEN, Tracker, Transaction};
 use super::walk::Walk;
