@@ -18,7 +18,8 @@
 //! were applied but not yet recorded are applied again, so your own kinds must bear that.
 //!
 //! To survive a power cut too, keep a copy of the log's memory on disk. Its front is the first
-//! 64 * (1 + transactions) bytes. Write and sync the new records first, and then the front, before
+//! 64 * (1 + transactions) bytes, and position P lies at front + (P - front) % (size - front), for a
+//! size that is a multiple of 8. Write and sync the new records first, and then the front, before
 //! any page that they protect. Sync the pages before `commit`, `rolled_back` or `confirm`, and the
 //! log after them. Discard only when the copy is up to date.
 

@@ -29,25 +29,28 @@ pub(super) enum Stop<E> {
 }
 
 #[derive(Clone, Copy)]
-struct Slot {
+pub(super) struct Slot {
     /// A checked record. Any other kind than an image has only a header.
     image: *const Image,
     position: u64,
     chain: usize,
 }
 
-pub(super) struct Queue {
-    slots: MaybeUninit<[Slot; SLOTS]>,
+/// Apart from the queue, or the compiler would clear them along with its counters.
+pub(super) type Slots = MaybeUninit<[Slot; SLOTS]>;
+
+pub(super) struct Queue<'q> {
+    slots: &'q mut Slots,
     entered: usize,
     applied: usize,
     /// Where the newest large image goes.
     destination: *const u8,
 }
 
-impl Queue {
+impl<'q> Queue<'q> {
     #[inline(always)]
-    pub fn new() -> Self {
-        Self { slots: MaybeUninit::uninit(), entered: 0, applied: 0, destination: ptr::null() }
+    pub fn new(slots: &'q mut Slots) -> Self {
+        Self { slots, entered: 0, applied: 0, destination: ptr::null() }
     }
 
     /// What to fetch while the next large record is checked.

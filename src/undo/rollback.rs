@@ -7,7 +7,7 @@ use core::slice;
 
 use super::host::{Host, Progress, Stopped};
 use super::log::Log;
-use super::queue::{LARGE_BYTES, Queue, Stop};
+use super::queue::{LARGE_BYTES, Queue, Slots, Stop};
 use super::ring::Ring;
 use super::walk::Walk;
 use crate::Error;
@@ -49,7 +49,8 @@ pub(super) fn sweep<C, H: Host>(
         1 => u64::MAX,
         count => (count as u64).saturating_mul(WINDOW_BYTES_PER_CHAIN).max(LEAST_WINDOW_BYTES),
     };
-    let mut queue = Queue::new();
+    let mut slots = Slots::uninit();
+    let mut queue = Queue::new(&mut slots);
     let mut feed = || loop {
         let unfinished = chains.iter_mut().map(&walk_of).filter(|walk| !walk.is_done());
         let Some(top) = unfinished.map(|walk| walk.next).max() else { return Ok(true) };
@@ -86,7 +87,7 @@ fn enter_small_images<H: Host>(
     lowest: u64,
     most: usize,
     chain: usize,
-    queue: &mut Queue,
+    queue: &mut Queue<'_>,
     host: &mut H,
 ) -> usize {
     let (stretch, mut count) = (ring.stretch(walk.next), 0);
@@ -109,7 +110,7 @@ fn enter_any<H: Host>(
     ring: &Ring<'_>,
     walk: &mut Walk,
     chain: usize,
-    queue: &mut Queue,
+    queue: &mut Queue<'_>,
     host: &mut H,
 ) -> Result<(), Stop<H::Error>> {
     let linked = walk.step(ring, queue.destination()).map_err(Stop::Log)?;
@@ -128,7 +129,8 @@ pub(super) fn apply_each<H: Host>(
     positions: &[u64],
     host: &mut H,
 ) -> Result<Progress, Stopped<H::Error>> {
-    let mut queue = Queue::new();
+    let mut slots = Slots::uninit();
+    let mut queue = Queue::new(&mut slots);
     let fed = positions.iter().try_for_each(|&position| {
         queue.make_room(host)?;
         let linked = ring.follow(xid, position, 0, queue.destination()).map_err(Stop::Log)?;
