@@ -1,6 +1,6 @@
 //! Compiles the C sides of the `c_calls` and `wal_records` targets against the real headers.
 
-const REPLICATION: &str = "../bindings/postgres/extension/replication";
+const REPLICATION: &str = "../bindings/postgres/extension/wal";
 
 fn main() {
     println!("cargo::rerun-if-changed=src");

@@ -4,16 +4,17 @@
 # make test-postgres    all of the test-postgres-* targets below, but for test-postgres-deb
 # make bench-postgres   beside the same source without rescind; PG_BENCH=--help lists the options
 # make bench-postgres-replication   the extension's files on standbys; it takes PG_BENCH too
+# make bench-postgres-orphans       a stock server with and without rescind_orphans
 # make plot-postgres    draws the time of one TRUNCATE against shared_buffers; needs matplotlib
 #
-# PG_MAJOR=15 or 18 picks Debian's source package, in the version that apt would install. Where
+# PG_MAJOR=15, 17 or 18 picks Debian's source package, in the version that apt would install. Where
 # that cannot be fetched, a server is built from an older one with a warning, and a package only
 # with PG_ALLOW_OLDER=1.
 # PG_SOURCE=DIR names a source tree instead.
 # PG_CONFIGURE adds options for configure, such as --with-ldap; --without-NAME takes out one of
 # PG_FEATURES.
-# PG_CONFIG_15 and PG_CONFIG_18 name the stock servers for the extension's tests; the defaults are
-# Debian's 15, and conda-forge's 18, which micromamba installs.
+# PG_CONFIG_15 to PG_CONFIG_18 name the stock servers for the extensions' tests; the defaults are
+# Debian's 15, and conda-forge's others, which micromamba installs.
 
 PG_CACHE ?= build/postgres
 PG_DIR := $(abspath $(PG_CACHE))
@@ -24,12 +25,16 @@ PG_GLUE := $(wildcard $(addprefix $(PG_SERVER)/,*.[ch] insertions/*.txt insert.p
 PG_PYTHON := cd bindings/postgres && PG_CACHE="$(PG_DIR)" $(PYTHON)
 PG_SUITES := $(addprefix test-postgres-,regression isolation recovery)
 PG_CONFIG_15 ?= /usr/lib/postgresql/15/bin/pg_config
-PG_CONFIG_18 ?= $(PG_DIR)/conda-18/bin/pg_config
+PG_STOCK_MAJORS := 15 16 17 18
+$(foreach major,16 17 18,$(eval PG_CONFIG_$(major) ?= $(PG_DIR)/conda-$(major)/bin/pg_config))
+PG_CONFIG_stock := $(PG_DIR)/install/stock/bin/pg_config
 PG_CONFIG_linked := $(PG_DIR)/install/linked/bin/pg_config
-PG_EXTENSION := $(wildcard $(addprefix bindings/postgres/,extension/* extension/*/* tests/interrupter/*)) \
-                bindings/postgres/stage_extension.sh include/rescind.h build/lib/librescind.a
-PG_EXTENSION_TESTS := $(addprefix test-postgres-extension-,15 18 linked)
-PG_REPLICATION_TESTS := $(addprefix test-postgres-replication-,15 18)
+PG_EXTENSION := $(wildcard $(addprefix bindings/postgres/,extension/* extension/*/* orphans/* tests/interrupter/*)) \
+                bindings/postgres/stage_extension.sh include/rescind.h build/lib/librescind.a \
+                build/lib/librescind_core.a
+PG_EXTENSION_TESTS := $(addprefix test-postgres-extension-,$(PG_STOCK_MAJORS) linked)
+PG_ORPHANS_TESTS := $(addprefix test-postgres-orphans-,$(PG_STOCK_MAJORS))
+PG_REPLICATION_TESTS := $(addprefix test-postgres-replication-,$(PG_STOCK_MAJORS))
 
 PG_MAJORS := $(sort $(basename $(notdir $(wildcard $(PG_SERVER)/insertions/[0-9]*.txt))))
 PG_SOURCE_MAJOR := $(if $(PG_SOURCE),$(shell \
@@ -53,7 +58,8 @@ PG_PACKAGES := bison flex perl pkg-config \
         $(PG_EXTENSION_TESTS) postgres-15-packages postgres-recovery-packages bench-postgres \
         plot-postgres postgres-patch postgres-source-packages postgres-deb postgres-deb-fits \
         test-postgres-deb test-postgres-replication $(PG_REPLICATION_TESTS) \
-        postgres-replication-packages bench-postgres-replication
+        postgres-replication-packages bench-postgres-replication test-postgres-orphans \
+        $(PG_ORPHANS_TESTS) test-postgres-orphans-regression bench-postgres-orphans
 
 postgres-source-fits:
 ifdef PG_SOURCE
@@ -127,13 +133,14 @@ $(PG_DIR)/checked.stamp: $(PG_DIR)/stock-checked.stamp $(PG_GLUE)
 postgres-15-packages:
 	@bindings/postgres/need_packages.sh postgresql-15 postgresql-server-dev-15
 
-$(PG_DIR)/conda-18/bin/pg_config:
-	@command -v micromamba >/dev/null || { echo 'PostgreSQL 18 is installed by micromamba, which' \
-	    'is not on PATH. Install it, or name a server with PG_CONFIG_18=.../pg_config.' >&2; exit 1; }
-	micromamba create -y -q -p $(PG_DIR)/conda-18 -c conda-forge postgresql=18
+$(PG_DIR)/conda-%/bin/pg_config:
+	@command -v micromamba >/dev/null || { echo 'PostgreSQL $* is installed by micromamba, which' \
+	    'is not on PATH. Install it, or name a server with PG_CONFIG_$*=.../pg_config.' >&2; exit 1; }
+	micromamba create -y -q -p $(PG_DIR)/conda-$* -c conda-forge postgresql=$*
 
 $(PG_DIR)/extension-15.stamp: | $(if $(filter file,$(origin PG_CONFIG_15)),postgres-15-packages)
-$(PG_DIR)/extension-18.stamp: $(PG_CONFIG_18)
+$(foreach major,16 17 18,$(eval $(PG_DIR)/extension-$(major).stamp: $(PG_CONFIG_$(major))))
+$(PG_DIR)/extension-stock.stamp: $(PG_DIR)/stock.stamp
 $(PG_DIR)/extension-linked.stamp: $(PG_DIR)/linked.stamp
 $(PG_DIR)/extension-%.stamp: $(PG_EXTENSION)
 	CC="$(CC)" bindings/postgres/stage_extension.sh $(PG_DIR) $* $(PG_CONFIG_$*) && touch $@
@@ -166,7 +173,7 @@ postgres-deb: $(PG_DIR)/deb.stamp
 	@echo "To install it: sudo apt-get install" $(PG_DIR)/deb/postgresql-$(PG_MAJOR)_*.deb
 	@$(PG_WARN_IF_OLDER)
 
-test-postgres: test-postgres-extension test-postgres-replication test-postgres-server \
+test-postgres: test-postgres-extension test-postgres-replication test-postgres-orphans test-postgres-server \
                test-postgres-checked $(PG_SUITES)
 
 test-postgres-extension: $(PG_EXTENSION_TESTS)
@@ -174,6 +181,15 @@ test-postgres-extension: $(PG_EXTENSION_TESTS)
 $(PG_EXTENSION_TESTS): test-postgres-extension-%: $(PG_DIR)/extension-%.stamp
 	export PG_BUILD=extension-$* && $(PG_PYTHON) -m unittest -v \
 	    $(or $(PG_TESTS),$(addprefix tests.test_extension_,files crashes refusals restores messages releases waits))
+
+test-postgres-orphans: $(PG_ORPHANS_TESTS) test-postgres-orphans-regression
+
+$(PG_ORPHANS_TESTS): test-postgres-orphans-%: $(PG_DIR)/extension-%.stamp
+	export PG_BUILD=extension-$* && $(PG_PYTHON) -m unittest -v \
+	    $(or $(PG_TESTS),$(addprefix tests.test_orphans_,cleaning functions kills))
+
+test-postgres-orphans-regression: $(PG_DIR)/extension-stock.stamp
+	export PG_BUILD=extension-stock && $(PG_PYTHON) -m tests.suites regression $(PG_TESTS)
 
 postgres-replication-packages:
 	@bindings/postgres/need_packages.sh rsync
@@ -209,8 +225,11 @@ bench-postgres: $(PG_DIR)/linked.stamp $(if $(PG_BENCH_EXTENSION),$(PG_DIR)/exte
 
 # It needs no linked server, and runs on the stock one of PG_MAJOR.
 bench-postgres-replication: $(PG_DIR)/extension-$(PG_MAJOR).stamp
-	$(PG_PYTHON) -m bench_replication --major $(PG_MAJOR) $(PG_BENCH)
+	$(PG_PYTHON) -m bench.replication --major $(PG_MAJOR) $(PG_BENCH)
+
+bench-postgres-orphans: $(PG_DIR)/extension-$(PG_MAJOR).stamp
+	$(PG_PYTHON) -m bench.orphans --major $(PG_MAJOR) $(PG_BENCH)
 
 # The benchmark's `curve` row writes the data.
 plot-postgres:
-	$(PYTHON) bindings/postgres/plot_truncate.py $(PG_DIR)/truncate.csv docs/plots/postgres.png
+	$(PYTHON) bindings/postgres/bench/plot.py $(PG_DIR)/truncate.csv docs/plots/postgres.png

@@ -1,6 +1,6 @@
 #!/bin/bash
 # stage_extension.sh CACHE NAME PG_CONFIG
-# Copies a server to CACHE/install/extension-NAME, and installs the extension and the tests'
+# Copies a server to CACHE/install/extension-NAME, and installs the extensions and the tests'
 # interrupter into the copy. The original is left as it was.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -17,11 +17,12 @@ ln -s ".$("$pg_config" --bindir)" "$stage/bin"
 
 # The compiler that built the server may be missing here, and its flags unknown to ours.
 flags='-O2 -g -fwrapv -fno-strict-aliasing -Wall -Wextra -Wno-unused-parameter -Werror'
+# A server built against an old glibc asks for this header, which newer ones have dropped.
+mkdir -p "$cache/extension-$name"
+echo '#include <locale.h>' > "$cache/extension-$name/xlocale.h"
 for module in extension tests/interrupter; do
     objects=$cache/extension-$name/$module
     mkdir -p "$objects"
-    # A server built against an old glibc asks for this header, which newer ones have dropped.
-    echo '#include <locale.h>' > "$objects/xlocale.h"
     MAKEFLAGS= make -s -C "$objects" -f "$here/$module/Makefile" install DESTDIR="$stage" \
-        VPATH="$here/$module" PG_CONFIG="$pg_config" CC="${CC:-cc}" CFLAGS="$flags"
+        VPATH="$here/$module" PG_CONFIG="$pg_config" CC="${CC:-cc}" CFLAGS="$flags -I$cache/extension-$name"
 done

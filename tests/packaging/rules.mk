@@ -14,6 +14,7 @@ test-symbols: $(LIBRARIES)
 
 test-layers:
 	$(PYTHON) tests/packaging/layers.py
+	$(PYTHON) tests/packaging/c_layers.py
 
 # The lock file is ours, so this needs nothing that the main build has not fetched.
 test-no-std:

@@ -1,33 +1,20 @@
 /* Loading: the settings and the hooks. This runs in the postmaster, which never opens the store,
  * because a lock that its children inherited would make the dead look alive. */
-#include "extension.h"
+#include "base/server.h"
 
-#include <limits.h>
-
-#include "utils/guc.h"
+#include "base/settings.h"
+#include "base/shared.h"
+#include "base/waits.h"
+#include "wal/runs.h"
+#include "wal/standing.h"
+#include "transaction/resolver.h"
+#include "transaction/transaction.h"
+#include "transaction/worker.h"
+#include "standby/admission.h"
+#include "standby/follower.h"
+#include "standby/redo.h"
 
 PG_MODULE_MAGIC;
-
-char *root_setting;
-int durability_setting = RESCIND_DURABILITY_POWER;
-int inline_undo_records_setting = 100;
-bool tables_only_setting;
-static bool replicate_setting;
-
-static const struct config_enum_entry durabilities[] = {
-    {"power", RESCIND_DURABILITY_POWER, false},
-    {"process", RESCIND_DURABILITY_PROCESS, false},
-    {NULL, 0, false},
-};
-
-static bool check_root(char **root, void **extra, GucSource source) {
-    GUC_check_errdetail("The root must be an absolute path.");
-    return **root == '\0' || is_absolute_path(*root);
-}
-
-bool is_replicating(void) {
-    return replicate_setting && *root_setting != '\0';
-}
 
 PGDLLEXPORT void _PG_init(void);
 
@@ -36,27 +23,15 @@ void _PG_init(void) {
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("rescind_files must be in shared_preload_libraries"));
 
-    DefineCustomStringVariable("rescind_files.root", "The directory that holds the files.", NULL,
-                               &root_setting, "", PGC_POSTMASTER, GUC_SUPERUSER_ONLY, check_root,
-                               NULL, NULL);
-    DefineCustomEnumVariable("rescind_files.durability", "What a commit's files survive.", NULL,
-                             &durability_setting, durability_setting, durabilities, PGC_POSTMASTER,
-                             0, NULL, NULL, NULL);
-    DefineCustomIntVariable("rescind_files.inline_undo_records",
-                            "The most records that a rollback undoes before it returns.",
-                            "A larger transaction is left to the background worker.",
-                            &inline_undo_records_setting, inline_undo_records_setting, 0, INT_MAX,
-                            PGC_USERSET, 0, NULL, NULL, NULL);
-    DefineCustomBoolVariable("rescind_files.replicate",
-                             "Whether a primary logs its files' changes, and a standby replays them.",
-                             NULL, &replicate_setting, false, PGC_POSTMASTER, 0, NULL, NULL, NULL);
-    DefineCustomBoolVariable("rescind_files.tables_only", "Lets replay go on without files.",
-                             "The root is then stale until it is seeded again.", &tables_only_setting,
-                             false, PGC_SIGHUP, 0, NULL, NULL, NULL);
-    MarkGUCPrefixReserved("rescind_files");
-    install_replication();
+    define_settings();
+    install_standing(admit_root);
+    if (is_replicating()) {
+        install_redo_hooks();
+        register_follower();
+    }
     if (*root_setting == '\0') return;
 
+    set_wait_for_owner(wait_for_owner);
     install_shared_memory();
     install_runs();
     install_transaction_callbacks();

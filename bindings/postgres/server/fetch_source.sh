@@ -42,12 +42,13 @@ entries '$(RELEASE)' 'Origin: Debian' >"$apt/sources.list"
 [ -s "$apt/sources.list" ] || fail 'apt knows no Debian mirror: run apt-get update, or pass PG_SOURCE=DIR'
 private apt-get update
 versions=$(newest_first)
-if [ -z "$versions" ]; then
-    echo "This release of Debian has no $package, so its source comes from the testing suite." >&2
-    entries testing 'Label: Debian' >"$apt/sources.list"
-    private apt-get update
+for suite in trixie testing; do
+    [ -z "$versions" ] || break
+    echo "This release of Debian has no $package, so its source is sought in the $suite suite." >&2
+    entries $suite 'Label: Debian' >"$apt/sources.list"
+    private apt-get update || true
     versions=$(newest_first)
-fi
+done
 [ -n "$versions" ] || fail "Debian has no source package $package: pass PG_SOURCE=DIR"
 wanted=${wanted:-$(echo "$versions" | head -n 1)}
 

@@ -124,7 +124,8 @@ def plan_for(source: Path) -> Plan:
         raise Misfit(f"{source} is not the source of PostgreSQL: no configure script there says so")
     lists = HERE / "insertions"
     if not (own := lists / f"{version[2]}.txt").is_file():
-        known = " and ".join(sorted(path.stem for path in lists.glob("[0-9]*.txt")))
+        *older, newest = sorted(path.stem for path in lists.glob("[0-9]*.txt"))
+        known = f"{', '.join(older)} and {newest}"
         raise Misfit(f"{source} is PostgreSQL {version[1]}, and rescind links only with {known}")
     return parse([lists / "common.txt", own])
 

@@ -20,7 +20,7 @@ typedef struct {
 #define RescindCopySetting(text) strdup(text)
 #define RescindFreeSetting(text) free(text)
 
-#elif PG_MAJORVERSION_NUM == 18
+#elif PG_MAJORVERSION_NUM == 17 || PG_MAJORVERSION_NUM == 18
 
 #define RESCIND_FILE_OF(node) ((RescindFile){(node).spcOid, (node).dbOid, (node).relNumber})
 #define RescindFileOfRelation(relation) RESCIND_FILE_OF((relation)->rd_locator)
@@ -32,7 +32,7 @@ typedef struct {
 #define RescindFreeSetting(text) guc_free(text)
 
 #else
-#error "rescind can be linked with PostgreSQL 15 and 18 only"
+#error "rescind can be linked with PostgreSQL 15, 17 and 18 only"
 #endif
 
 #endif

@@ -4,9 +4,9 @@ import atexit
 import functools
 import os
 import stat
-import unittest
 
-from cluster import Failed, Sandbox, Session, wait_until
+from cluster import Sandbox
+from tests.server_case import ServerCase
 
 SETTINGS = {
     "shared_preload_libraries": "interrupter,rescind_files",
@@ -51,7 +51,7 @@ def add(name):
     return f"INSERT INTO t VALUES ('{name}'); SELECT rescind.create('{name}');"
 
 
-class ExtensionCase(unittest.TestCase):
+class ExtensionCase(ServerCase):
     def setUp(self):
         self.sandbox = template().sandbox
         self.root = self.sandbox.root()
@@ -60,42 +60,9 @@ class ExtensionCase(unittest.TestCase):
         self.server.start({"rescind_files.root": self.root})
         self.sql = self.server.sql
 
-    def session(self):
-        """Its server is stopped first, so that a failed test leaves none waiting."""
-        session = Session(self.server)
-        self.addCleanup(session.__exit__)
-        self.addCleanup(self.server.remove)
-        return session
-
-    def standby(self):
-        standby = self.server.standby(self.server.programs, {})
-        self.addCleanup(standby.remove)
-        return standby
-
     def restart(self, mode="immediate", **settings):
         self.server.stop(mode)
         self.server.start({f"rescind_files.{name}": value for name, value in settings.items()})
-
-    def refused(self, statements, message, server=None):
-        with self.assertRaises(Failed) as caught:
-            (server or self.server).sql(statements)
-        self.assertIn(message, str(caught.exception).split("The server's log ends")[0])
-
-    def eventually(self, condition):
-        wait_until(condition, "the test's condition holds", 60)
-
-    def wait_for_sql(self, query, answer):
-        self.eventually(lambda: self.sql(query) == answer)
-
-    def wait_for_a_lock_wait(self):
-        self.wait_for_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", "1")
-
-    def crash_in(self, statements):
-        """Runs statements that kill their backend, and waits for the server to recover."""
-        ready = "ready to accept connections"
-        starts = self.server.log().count(ready)
-        self.refused(statements, "server closed the connection")
-        self.eventually(lambda: self.server.log().count(ready) > starts)
 
     def hold_worker(self):
         """Restarts with no worker, so that only the backends resolve and undo."""

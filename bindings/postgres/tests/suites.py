@@ -1,7 +1,7 @@
 """python3 -m tests.suites regression|isolation|recovery [TEST...]
 
 Runs one of PostgreSQL's own suites, or the named tests of it, on the linked server with
-everything on.
+everything on. With PG_BUILD, it runs on that build with rescind_orphans loaded.
 """
 
 import os
@@ -11,15 +11,17 @@ import sys
 
 from cluster import CACHE, EVERYTHING_ON, Sandbox, configuration
 
+ORPHANS_ON = {"shared_preload_libraries": "rescind_orphans"}
 FOLDERS = {"regression": "regress", "isolation": "isolation", "recovery": "recovery"}
 
 
 def run(sandbox: Sandbox, suite: str, chosen: list[str]) -> int:
-    programs = sandbox.build("linked")
+    build = os.environ.get("PG_BUILD")
+    programs = sandbox.build(build or "linked")
     tests = sandbox.copy_in(CACHE / "stock/src/test", "src/test")
     folder, pg_regress = tests / FOLDERS[suite], tests / "regress/pg_regress"
     settings = sandbox.folder / "rescind.conf"
-    settings.write_text(configuration(EVERYTHING_ON))
+    settings.write_text(configuration(ORPHANS_ON if build else EVERYTHING_ON))
     sandbox.give(settings)
 
     instance = [f"--bindir={programs}", "--temp-instance=tmp_check", f"--temp-config={settings}"]
@@ -37,7 +39,7 @@ def run(sandbox: Sandbox, suite: str, chosen: list[str]) -> int:
 
     options = sandbox.process_options(
         PATH=f"{programs}:{os.environ['PATH']}",
-        LD_LIBRARY_PATH=programs.parent / "lib",
+        LD_LIBRARY_PATH=programs.resolve().parent / "lib",
         TESTDIR=folder,
         TESTDATADIR=folder / "tmp_check",
         TESTLOGDIR=folder / "log",

@@ -69,7 +69,7 @@ class ScriptTest(unittest.TestCase):
         self.assertEqual(self.make("postgres-packages", "PG_CONFIGURE=--without-lz4").returncode, 0)
 
     def test_an_unknown_or_contradicted_major_version(self):
-        self.assertIn("must be one of: 15 18", self.make("postgres", "PG_MAJOR=17").stderr)
+        self.assertIn("must be one of: 15 17 18", self.make("postgres", "PG_MAJOR=14").stderr)
         done = self.make("postgres", "PG_MAJOR=17", f"PG_SOURCE={CACHE / 'source'}")
         self.assertRegex(done.stderr, r"PG_MAJOR is 17, but .* is PostgreSQL \d+")
         self.assertFalse(self.cache.exists())

@@ -174,3 +174,39 @@ with rescind.open({str(self.root)!r}) as store, store.begin() as txn:
         self.prepare_in_both()
         self.start_new_cluster()
         self.assert_doubt_lasts_until_resolved()
+
+
+class RootAheadTest(RestoreCase):
+    AHEAD = "has commits that this server does not"
+
+    def test_it_is_refused_through_restarts_until_it_is_adopted(self):
+        for number, take in enumerate((self.base_backup, lambda: self.cold_copy("immediate"))):
+            backup = take()
+            self.sql(add(f"later{number}"))
+            self.restore(backup, {"max_worker_processes": 8})
+            self.eventually(
+                lambda n=number: self.server.log().count("WARNING:  rescind: the root") > n
+            )
+            for settings in ({"replicate": "on"}, {"replicate": "off"}):
+                self.sql(f"{SPEND_XIDS} SELECT pg_switch_wal(); {SPEND_XIDS}")
+                for call in ("read('keep')", "create('new')", "drain()"):
+                    self.refused(f"SELECT rescind.{call}", self.AHEAD)
+                self.restart("fast", **settings)
+            self.sql(f"SELECT rescind.adopt_root(); SELECT rescind.unlink('later{number}')")
+            self.restart()
+            self.assert_agree("keep")
+            self.refused("SELECT rescind.adopt_root()", "nothing to adopt")
+
+    def test_a_backup_that_has_every_commit_is_not_refused(self):
+        backup = self.base_backup()
+        self.restart()
+        self.sql(f"BEGIN; {add('undone')} ROLLBACK; {SPEND_XIDS}")
+        self.restore(backup)
+        self.assert_agree("keep")
+
+    def test_a_commit_prepared_after_the_backup_counts(self):
+        self.sql(f"BEGIN; {add('later')} PREPARE TRANSACTION 'p'")
+        backup = self.base_backup()
+        self.sql("COMMIT PREPARED 'p'")
+        self.restore(backup)
+        self.refused("SELECT rescind.read('keep')", self.AHEAD)

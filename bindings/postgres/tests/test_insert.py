@@ -85,8 +85,8 @@ class ChangedSourceTest(unittest.TestCase):
             self.assertEqual(patched.read_text(), path.read_text())
 
     def test_an_unknown_version(self):
-        (self.source / "configure").write_text("PACKAGE_STRING='PostgreSQL 17.2'\n")
-        self.check_refusal("is PostgreSQL 17.2, and rescind links only with 15 and 18")
+        (self.source / "configure").write_text("PACKAGE_STRING='PostgreSQL 14.2'\n")
+        self.check_refusal("is PostgreSQL 14.2, and rescind links only with 15, 17 and 18")
 
     def test_another_program(self):
         (self.source / "configure").unlink()

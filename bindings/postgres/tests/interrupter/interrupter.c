@@ -4,7 +4,10 @@
  * backend once the extension has handled that event; `interrupter.pause_at` waits there until
  * the file `resume` appears in the data directory; from `interrupter.break_log_at` on, that
  * backend's syncs of the store's log fail. `SET interrupter.forbid_openat2 = on` does to a backend
- * what systemd's RestrictSUIDSGID does. */
+ * what systemd's RestrictSUIDSGID does.
+ *
+ * `SET interrupter.kill_after_steps = N` flushes the WAL and kills the backend at the Nth step from
+ * then on. A step is each of the first few hooks after a file is made, and each transaction event. */
 #include "postgres.h"
 
 #include <linux/filter.h>
@@ -15,14 +18,19 @@
 #include <unistd.h>
 
 #include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/objectaccess.h"
+#include "catalog/storage.h"
 #include "fmgr.h"
 #include "tcop/utility.h"
 #include "utils/guc.h"
+#include "utils/inval.h"
 
 PG_MODULE_MAGIC;
 
 static char *kill_at, *pause_at, *break_log_at;
 static bool forbids_openat2;
+static int kill_after_steps;
 
 /* A pipe cannot be synced. */
 static void break_log(void) {
@@ -62,7 +70,30 @@ static void reach(const char *side, const char *event) {
         while (unlink("resume") != 0) pg_usleep(1000);
 }
 
+static void take_step(void) {
+    static int steps;
+
+    if (kill_after_steps == 0 || ++steps < kill_after_steps) return;
+    XLogFlush(XactLastRecEnd);
+    raise(SIGKILL);
+}
+
+static void on_hook(void) {
+    static int files, hooks_since;
+    void *list;
+
+    if (kill_after_steps == 0 || !IsTransactionState()) return;
+    int now = smgrGetPendingDeletes(false, (void *)&list);
+    hooks_since = now > files ? 0 : hooks_since + 1;
+    files = now;
+    if (files > 0 && hooks_since < 2) take_step();
+}
+
+static void on_access(ObjectAccessType access, Oid class, Oid object, int column, void *argument) { on_hook(); }
+static void on_invalidation(Datum unused, Oid relation) { on_hook(); }
+
 static void on_transaction(XactEvent event, void *side) {
+    if (TransactionIdIsValid(GetTopTransactionIdIfAny()) && strcmp(side, "after") == 0) take_step();
     if (event == XACT_EVENT_PRE_COMMIT) reach(side, "pre-commit");
     if (event == XACT_EVENT_COMMIT) reach(side, "commit");
     if (event == XACT_EVENT_PRE_PREPARE) reach(side, "pre-prepare");
@@ -95,6 +126,10 @@ void _PG_init(void) {
                                0, NULL, NULL, NULL);
     DefineCustomBoolVariable("interrupter.forbid_openat2", "", NULL, &forbids_openat2, false,
                              PGC_USERSET, 0, NULL, forbid_openat2, NULL);
+    DefineCustomIntVariable("interrupter.kill_after_steps", "", NULL, &kill_after_steps, 0, 0, 1000,
+                            PGC_USERSET, 0, NULL, NULL, NULL);
+    object_access_hook = on_access;
+    CacheRegisterRelcacheCallback(on_invalidation, 0);
     RegisterXactCallback(on_transaction, "after");
     ProcessUtility_hook = on_utility;
 }

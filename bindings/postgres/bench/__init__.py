@@ -1,0 +1,1 @@
+"""The benchmarks of the linked server and of the extensions."""

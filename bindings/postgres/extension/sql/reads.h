@@ -1,0 +1,6 @@
+#pragma once
+
+#include "base/server.h"
+
+void settle(const char *path);
+char *name_of(int descriptor);
