@@ -12,6 +12,7 @@ mod operation;
 mod outsider;
 mod pages;
 mod recovery;
+mod scenarios;
 mod space;
 mod steps;
 mod trees;
@@ -132,23 +133,13 @@ fn each_call_fails_in_turn() {
     }
 }
 
-/// A second try at letting go of a lock may fail as the first did.
 #[test]
 fn three_calls_in_a_row_fail_in_turn() {
-    let script = Script { steps: 150, ..Script::random(501_790_357_602) };
+    let script =
+        Script { crashes_everywhere: false, steps: 150, ..Script::new(4, Work::Files, Power) };
     for call in 1..200 {
         let world = Script { failing: (call..call + 3).collect(), ..script.clone() }.run();
         assert!(world.sim.state().failures > 0);
-    }
-}
-
-/// In turn: the sync of a detour fails; so does that of the origin, in a root that is then copied; a
-/// new directory gets the inode of a staged one, and moving its parent back fails once; a recovery
-/// is killed just after it has marked a hold as distrusted.
-#[test]
-fn rare_runs_leave_nothing_behind() {
-    for seed in [408_050_805_366, 770_746_706_409, 924_930_188_632, 521_350_529_533] {
-        assert!(Script::random(seed).run().sim.state().failures > 0);
     }
 }
 

@@ -21,6 +21,16 @@ pub struct Setting {
 }
 
 impl Setting {
+    pub const fn small(durability: Durability) -> Self {
+        let geometry = Geometry {
+            segment_bytes: 4096,
+            checkpoint_bytes: 2048,
+            transactions: 8,
+            first_buckets: 2,
+        };
+        Self { durability, geometry }
+    }
+
     pub fn is_power(&self) -> bool {
         self.durability == Durability::Power
     }

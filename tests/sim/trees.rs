@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use rescind::store::disk::{Disk, Reach};
-use rescind::store::{Durability, Geometry, Result, Store};
+use rescind::store::{Durability, Result, Store};
 
 use crate::disk::{Crash, Plan, Sim};
 use crate::host::Host;
@@ -11,15 +11,7 @@ use crate::model::Root;
 use crate::outsider;
 use crate::recovery::Setting;
 
-const SETTING: Setting = Setting {
-    durability: Durability::Power,
-    geometry: Geometry {
-        segment_bytes: 4096,
-        checkpoint_bytes: 2048,
-        transactions: 8,
-        first_buckets: 2,
-    },
-};
+const SETTING: Setting = Setting::small(Durability::Power);
 /// Each holds its own path: new and changed in a staged tree, in a made directory, and at an old name.
 const THEIRS: [&str; 6] =
     ["app/cache/new", "app/lib/changed", "app/lib/new", "app/lib/replaced", "made/new", "removed"];

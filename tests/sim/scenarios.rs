@@ -1,0 +1,177 @@
+//! Faults that need several rare events in a row. Each scenario sets its scene by name and then
+//! tries every call, so it reaches its fault however the calls are numbered.
+
+use rescind::ErrorKind;
+use rescind::store::{Durability, Result, Store};
+
+use crate::disk::{Crash, Plan, ROOT, Sim};
+use crate::host::Host;
+use crate::model::Root;
+use crate::outsider;
+use crate::recovery::Setting;
+
+const POWER: Setting = Setting::small(Durability::Power);
+
+/// A durable root with the file `file`, the directory `parent`, and no store.
+fn scene() -> (Sim, Root) {
+    let sim = Sim::new(0);
+    Host::open(&sim, true);
+    outsider::make(&sim, "file".as_ref(), Some(b"old"));
+    outsider::make(&sim, "parent".as_ref(), None);
+    (sim.synced(), Root::read(&sim))
+}
+
+/// The machines that a crash before each call of `work` leaves.
+fn crashed(start: &Sim, crashes: &'static [Crash], work: impl Fn(&Sim) -> Result<()>) -> Vec<Sim> {
+    let sim = start.after(Crash::Kill);
+    sim.state().plan.crashes = crashes;
+    work(&sim).unwrap();
+    std::mem::take(&mut sim.state().images).into_iter().map(|image| image.sim).collect()
+}
+
+/// Runs `work` once for each of its calls, with `in_a_row` calls failing from that one on. `then`
+/// gets the machine, which works again, and what `work` gave.
+fn fail_in_turn<T>(
+    start: &Sim,
+    in_a_row: u64,
+    work: impl Fn(&Sim) -> Result<T>,
+    mut then: impl FnMut(&Sim, Result<T>),
+) {
+    for call in 1.. {
+        let sim = start.after(Crash::Kill);
+        sim.state().plan.failing = (call..call + in_a_row).collect();
+        let outcome = work(&sim);
+        if sim.state().failures == 0 {
+            return assert!(outcome.is_ok() && call > 10);
+        }
+        sim.state().plan = Plan::default();
+        then(&sim, outcome);
+    }
+}
+
+/// The machines that a kill at each call of `work` leaves, and a failure of each.
+fn interrupted(start: &Sim, work: impl Fn(&Sim) -> Result<()>) -> Vec<Sim> {
+    let mut machines = crashed(start, &[Crash::Kill], &work);
+    fail_in_turn(start, 1, work, |sim, _| machines.push(sim.after(Crash::Kill)));
+    machines
+}
+
+#[track_caller]
+fn assert_rolls_back(setting: Setting, sim: &Sim, before: &Root) {
+    let store = setting.open(sim).unwrap();
+    store.drain().unwrap();
+    assert_eq!(before.differs(&Root::read(sim)), None);
+    let kept = store.kept().unwrap();
+    assert!(kept.iter().all(|kept| kept.path.is_none()), "{kept:?}");
+}
+
+fn has_detours(sim: &Sim) -> bool {
+    sim.state().machine.inodes.values().any(|inode| inode.entries.contains_key(&b"detours"[..]))
+}
+
+/// A later process finds the detour in the cache, and passes over records on the strength of it.
+#[test]
+fn a_detour_that_was_never_synced_is_not_relied_on() -> Result<()> {
+    let (sim, before) = scene();
+    let mut transaction = POWER.open(&sim)?.begin()?;
+    (0..20).try_for_each(|round| transaction.replace("file", &[round]))?;
+    transaction.rollback(false)?;
+    // A sync that fails writes each sector or drops it, by chance.
+    let settle = |_| interrupted(&sim.synced(), |sim| POWER.open(sim)?.settle("file"));
+    let machines: Vec<_> = (0..6).flat_map(settle).filter(has_detours).collect();
+    assert!(!machines.is_empty());
+    for sim in machines {
+        POWER.open(&sim)?.step(3)?;
+        (0..4).for_each(|_| assert_rolls_back(POWER, &sim.after(Crash::PowerCut), &before));
+    }
+    Ok(())
+}
+
+/// Without the name that says which log is the original, a copy would pass for it.
+#[test]
+fn a_copy_is_known_for_one_however_the_first_open_ended() {
+    let (sim, before) = scene();
+    let remove = |sim: &Sim| POWER.open(sim)?.begin()?.unlink("file");
+    fail_in_turn(
+        &sim,
+        1,
+        |sim| POWER.open(sim).map(drop),
+        |sim, _| {
+            for sim in crashed(sim, &[Crash::PowerCut; 4], remove) {
+                assert_rolls_back(POWER, &sim.copied(), &before);
+            }
+        },
+    );
+}
+
+#[test]
+fn nothing_in_a_staged_tree_is_given_up_while_its_parent_has_yet_to_move_back() -> Result<()> {
+    let (sim, before) = scene();
+    let mut transaction = POWER.open(&sim)?.begin()?;
+    let staged = transaction.stage("parent/tree")?;
+    outsider::make(&sim, &staged.join("file"), Some(b"new"));
+    transaction.publish(staged)?;
+    transaction.unlink("parent/tree/file")?;
+    transaction.rename("parent", "moved")?;
+    transaction.rollback(false)?;
+    for sim in interrupted(&sim.synced(), |sim| POWER.open(sim)?.drain()) {
+        assert_rolls_back(POWER, &sim, &before);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_directory_that_gets_the_inode_of_a_staged_tree_does_not_pass_for_one() -> Result<()> {
+    let (sim, _) = scene();
+    let inode_of = |name: &str| {
+        let inodes = &sim.state().machine.inodes;
+        inodes[&inodes[&ROOT].entries[name.as_bytes()]].number
+    };
+    let store = POWER.open(&sim)?;
+    let mut transaction = store.begin()?;
+    let (savepoint, staged) = (transaction.savepoint()?, transaction.stage("tree")?);
+    transaction.publish(staged)?;
+    let inode = inode_of("tree");
+    transaction.rollback_to(savepoint)?;
+    let mut names = (0..8).map(|number| format!("made{number}"));
+    let heir = names.find(|name| transaction.mkdir(name, 0o755).is_ok() && inode_of(name) == inode);
+    let theirs = std::path::Path::new(&heir.unwrap()).join("inner/theirs");
+    transaction.mkdir(theirs.parent().unwrap(), 0o755)?;
+    outsider::make(&sim, &theirs, Some(b"theirs"));
+    assert_eq!(transaction.rollback(true).unwrap_err().kind(), ErrorKind::Unrestored);
+    assert_eq!((outsider::read(&sim, &theirs), store.kept()?), (Some(b"theirs".into()), vec![]));
+    Ok(())
+}
+
+/// A hold with two names and no record shows lost writes. Recovery's own mark is no second name.
+#[test]
+fn a_recovery_that_is_killed_leaves_no_sign_of_lost_writes() -> Result<()> {
+    let (setting, (sim, before)) = (Setting::small(Durability::Process), scene());
+    sim.state().machine.kernel.reuses_mount_ids = true;
+    setting.open(&sim)?.close()?;
+    let mut marked = 0;
+    let replace = |sim: &Sim| setting.open(sim)?.begin()?.replace("file", b"new");
+    for sim in crashed(&sim, &[Crash::Kill], replace) {
+        for sim in crashed(&sim, &[Crash::Kill], |sim| setting.open(sim).map(drop)) {
+            let holds = sim.state().holds();
+            let mark = |xid| sim.state().own_file(&format!("hold-{xid}.distrusted"));
+            marked += holds.into_iter().filter_map(mark).count();
+            assert_rolls_back(setting, &sim, &before);
+        }
+    }
+    assert!(marked > 0);
+    Ok(())
+}
+
+/// A second try at letting go of a lock may fail as the first did. The simulator objects to a wait
+/// that nothing can end.
+#[test]
+fn a_handle_that_meets_three_failures_in_a_row_shuts_no_other_out() -> Result<()> {
+    let (sim, before) = scene();
+    POWER.open(&sim)?.close()?;
+    let use_once = |sim: &Sim| POWER.open(sim).inspect(|store| _ = store.settle("file"));
+    fail_in_turn(&sim, 3, use_once, |sim, _still_open: Result<Store>| {
+        assert_rolls_back(POWER, sim, &before)
+    });
+    Ok(())
+}
