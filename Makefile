@@ -25,7 +25,7 @@ SONAME := librescind.so.0
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
 LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_core.a
 
-.PHONY: all header install test test-rust test-loom test-musl test-header test-python soak clean
+.PHONY: all header install test test-rust test-loom test-musl test-seeds test-header test-python soak clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -106,7 +106,20 @@ test-python: all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
 	    PATH="$(CURDIR)/build/bin:$$PATH" $(PYTHON) -m unittest discover -s bindings/python/tests
 
-soak: SOAK = $(CARGO) test --release --quiet --no-default-features --features std --test sim --test store
+SIM = $(CARGO) test --quiet --no-default-features --features std --test sim
+
+# A seed must give the same trace in a debug and a release build. Then a soak that is the same each time.
+test-seeds: TRACE = RESCIND_TRACE=1 RESCIND_SEEDS=24
+test-seeds: FIRST_SEEDS = -- --ignored --nocapture first_seeds
+test-seeds:
+	@mkdir -p build
+	$(TRACE) $(SIM) $(FIRST_SEEDS) >build/trace.debug
+	$(TRACE) $(SIM) --release $(FIRST_SEEDS) >build/trace.release
+	sed -i '/^\[/!d' build/trace.debug build/trace.release
+	test -s build/trace.debug && cmp build/trace.debug build/trace.release
+	RESCIND_SEEDS=400 $(SIM) --release $(FIRST_SEEDS)
+
+soak: SOAK = $(SIM) --test store --release
 soak:
 	$(SOAK) --no-run
 	RESCIND_SOAK_SECONDS=$(SECONDS) $(SOAK) -- --ignored --nocapture soak

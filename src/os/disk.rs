@@ -169,6 +169,10 @@ pub trait Disk: Send + Sync {
     /// Whether the first change of a file may copy it to another layer, with a new birth time.
     fn is_overlay(&self, fd: Fd) -> Io<bool>;
 
+    /// Nanoseconds since 1970, to a tick.
+    fn now(&self) -> u64;
+    /// This process's id, and its name as `ps` shows it.
+    fn process(&self) -> (u32, Vec<u8>);
     fn user(&self) -> u32;
     fn privileges(&self) -> Io<Privileges>;
     fn boot(&self) -> Boot;

@@ -110,13 +110,6 @@ fn boot_time() -> u64 {
     }
 }
 
-/// Nanoseconds since 1970, to a tick. It makes no system call.
-#[inline]
-pub(crate) fn coarse_now() -> u64 {
-    let now = clock_gettime(ClockId::RealtimeCoarse);
-    (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64)
-}
-
 impl Disk for Linux {
     fn open_root(&self, path: &[u8]) -> Io<(Fd, Vec<u8>)> {
         let path = std::fs::canonicalize(OsStr::from_bytes(path)).map_err(errno_of)?;
@@ -387,6 +380,18 @@ impl Disk for Linux {
 
     fn is_overlay(&self, fd: Fd) -> Io<bool> {
         Ok(fs::fstatfs(borrow(fd))?.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+    }
+
+    /// It makes no system call.
+    fn now(&self) -> u64 {
+        let now = clock_gettime(ClockId::RealtimeCoarse);
+        (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64)
+    }
+
+    fn process(&self) -> (u32, Vec<u8>) {
+        let mut name = std::fs::read("/proc/self/comm").unwrap_or_default();
+        name.pop_if(|last| *last == b'\n');
+        (std::process::id(), name)
     }
 
     fn user(&self) -> u32 {

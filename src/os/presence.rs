@@ -33,7 +33,7 @@ const UNLOCK_ATTEMPTS: u32 = 16;
 
 /// The open lock file.
 pub(crate) struct Gate {
-    disk: Arc<dyn Disk>,
+    pub disk: Arc<dyn Disk>,
     file: Uninherited,
     /// 1 while a thread has the turn, since they all share one descriptor.
     has_turn: AtomicU32,
@@ -147,11 +147,10 @@ pub(crate) struct Who {
 }
 
 impl Who {
-    fn this_process() -> Self {
-        let mut who = Self { pid: std::process::id().into(), program: [0; 16] };
-        let name = std::fs::read("/proc/self/comm").unwrap_or_default();
-        let name = name.strip_suffix(b"\n").unwrap_or_default();
-        who.program[..15].iter_mut().zip(name).for_each(|(to, &byte)| *to = byte);
+    fn this_process(disk: &dyn Disk) -> Self {
+        let (pid, name) = disk.process();
+        let mut who = Self { pid: pid.into(), program: [0; 16] };
+        who.program[..15].iter_mut().zip(name).for_each(|(to, byte)| *to = byte);
         who
     }
 }
@@ -188,7 +187,7 @@ impl Presence {
             if self.gate.lock(number, Lock::Try)? {
                 let times = (last.load(SeqCst) / NUMBERS).wrapping_add(1);
                 let id = (times.wrapping_mul(NUMBERS) | number) & !HAS_LEFT;
-                let words: [u64; 3] = zerocopy::transmute!(Who::this_process());
+                let words: [u64; 3] = zerocopy::transmute!(Who::this_process(&*self.gate.disk));
                 let nameplate = &self.nameplates.all()[number as usize - 1].0;
                 nameplate.iter().zip(words).for_each(|(to, word)| to.store(word, Relaxed));
                 last.store(id, SeqCst);

@@ -179,14 +179,17 @@ impl<T: Atomic> Deref for Part<T> {
     }
 }
 
-/// Declares a struct of atomics, or of integers, for the shared memory.
+/// Declares a struct of atomics, or of integers, for the shared memory. One of integers is written
+/// whole, so it may have no padding: that would carry bytes of the stack into the file.
 macro_rules! shareable {
     (atomic $name:ty) => {
-        $crate::os::shared::shareable!($name);
         // SAFETY: the user of the macro says that every field is atomic.
+        unsafe impl $crate::os::shared::Plain for $name {}
+        // SAFETY: as above.
         unsafe impl $crate::os::shared::Atomic for $name {}
     };
     ($name:ty) => {
+        static_assertions::assert_impl_all!($name: zerocopy::IntoBytes);
         // SAFETY: the user of the macro says that it is made of integers.
         unsafe impl $crate::os::shared::Plain for $name {}
     };

@@ -34,6 +34,16 @@ fn number_in(variable: &str) -> Option<u64> {
         .map(|text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
 }
 
+fn is_tracing() -> bool {
+    std::env::var_os("RESCIND_TRACE").is_some()
+}
+
+fn trace_end(sim: &Sim) {
+    if is_tracing() {
+        println!("[{}] the end", sim.digest());
+    }
+}
+
 fn crash_everywhere(work: Work, durability: Durability) {
     let crashes: u64 =
         (0..6).map(|seed| Script::new(seed, work, durability).run().judge.crashes).sum();
@@ -116,6 +126,14 @@ fn process_durability_owns_up_to_a_remount_that_leaves_a_trace() {
 fn random_runs() {
     for seed in number_in("RESCIND_SEED").map_or(0..8, |seed| seed..seed + 1) {
         Script::random(seed).run();
+    }
+}
+
+#[test]
+fn a_seed_leaves_the_same_bytes_each_time() {
+    for seed in 8..11 {
+        let [first, second] = [(); 2].map(|()| Script::random(seed).run().sim.digest());
+        assert_eq!(first, second, "seed {seed}");
     }
 }
 
@@ -203,26 +221,34 @@ fn opening_names_the_feature_that_is_missing() {
     }
 }
 
-/// Takes four fifths of the time, and leaves the rest to real kills.
-#[test]
-#[ignore = "`make soak` runs it"]
-fn soak() {
-    let (start, limit) = (
-        Instant::now(),
-        Duration::from_secs(number_in("RESCIND_SOAK_SECONDS").unwrap_or(10)) * 4 / 5,
-    );
-    let first = number_in("RESCIND_SEED").unwrap_or_else(|| fastrand::u64(..1 << 40));
-    let (mut seed, mut crashes, mut failures) = (first, 0, 0);
-    while start.elapsed() < limit {
+/// Runs every kind of simulation on these seeds.
+fn run_seeds(seeds: impl Iterator<Item = u64>) {
+    let (mut runs, mut crashes, mut failures) = (0, 0, 0);
+    for seed in seeds {
         let world = Script::random(seed).run();
         if seed.is_multiple_of(4) {
             writers::run(seed);
             crashes += pages::run(seed / 4, seed.is_multiple_of(32)) as u64;
         }
-        (seed, crashes, failures) =
-            (seed + 1, crashes + world.judge.crashes, failures + world.sim.state().failures);
+        (runs, crashes, failures) =
+            (runs + 1, crashes + world.judge.crashes, failures + world.sim.state().failures);
     }
-    println!(
-        "{crashes} simulated crashes and {failures} failed calls, in seeds {first}..{seed}: nothing lost"
-    );
+    println!("[{runs} seeds] {crashes} simulated crashes, {failures} failed calls: nothing lost");
+}
+
+#[test]
+#[ignore = "`make test-seeds` runs it"]
+fn first_seeds() {
+    run_seeds(0..number_in("RESCIND_SEEDS").unwrap_or(8));
+}
+
+/// Takes four fifths of the time, and leaves the rest to real kills.
+#[test]
+#[ignore = "`make soak` runs it"]
+fn soak() {
+    let limit = Duration::from_secs(number_in("RESCIND_SOAK_SECONDS").unwrap_or(10)) * 4 / 5;
+    let first = number_in("RESCIND_SEED").unwrap_or_else(|| fastrand::u64(..1 << 40));
+    println!("from seed {first}");
+    let start = Instant::now();
+    run_seeds((first..).take_while(|_| start.elapsed() < limit));
 }

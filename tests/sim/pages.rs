@@ -352,7 +352,9 @@ pub fn run(seed: u64, crashes_everywhere: bool) -> usize {
     let (crashes, steps) =
         if crashes_everywhere { (run.shape.setting.crashes(), 70) } else { (&[][..], 400) };
     let done = run.go(steps, Plan { crashes, ..Plan::default() });
-    done.unwrap_or_else(|objection| panic!("paged seed {seed}: {objection}")).crashes
+    let run = done.unwrap_or_else(|objection| panic!("paged seed {seed}: {objection}"));
+    crate::trace_end(&run.sim);
+    run.crashes
 }
 
 #[test]

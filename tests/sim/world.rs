@@ -121,7 +121,7 @@ impl World {
             host: Host::open(&sim, setting.is_power()),
             model: Model { committed: Root::read(&sim), prepared: BTreeMap::new() },
             judge: Judge { setting, rng: rng.fork(), crashes: 0, copies: 0, ambiguous_copies: 0 },
-            is_tracing: std::env::var_os("RESCIND_TRACE").is_some(),
+            is_tracing: crate::is_tracing(),
             open: Vec::new(),
             stores: Vec::new(),
             deciding: None,
@@ -136,7 +136,7 @@ impl World {
 
     pub fn trace(&self, what: std::fmt::Arguments<'_>) {
         if self.is_tracing {
-            eprintln!("[{}] {:.300}", self.sim.state().calls, what.to_string());
+            println!("[{}] {:.300}", self.sim.digest(), what.to_string());
         }
     }
 

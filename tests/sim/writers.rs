@@ -151,6 +151,7 @@ pub fn run(seed: u64) -> [u32; 3] {
     }
     let history = history.lock().unwrap();
     judge(setting, &sim, &history);
+    crate::trace_end(&sim);
     [history.deadlocks, history.timeouts, kills]
 }
 

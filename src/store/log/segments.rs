@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use crossbeam_epoch::Guard;
+use zerocopy::IntoBytes;
 
 use super::file::{FILE, KIND_NEXT_SEGMENT, Log, Segment, control_record, stride_of};
 use crate::ErrorKind;
@@ -38,6 +39,7 @@ pub(crate) struct Placing<'a> {
     pub links: &'a [u64],
 }
 
+#[derive(IntoBytes)]
 #[repr(C)]
 struct State {
     extents: u32,

@@ -30,6 +30,7 @@ const MAPPED_LEVELS: [u32; 3] = [5, 8, MAX_LEVELS];
 /// A bucket's stamp never runs this far ahead of the log.
 const STAMP_LEAD: u64 = 256;
 
+#[derive(zerocopy::IntoBytes)]
 #[repr(C)]
 struct State {
     /// The first two are also read without the mutex.
@@ -37,7 +38,10 @@ struct State {
     levels: u32,
     buckets: usize,
     has_header: u32,
-    covered: Covered,
+    padding: u32,
+    /// As in [`Covered`].
+    started: u64,
+    completed: u64,
 }
 
 #[repr(C)]
@@ -273,7 +277,8 @@ impl Keys<'_> {
         chains: &'k mut [Chain],
         position: u64,
     ) -> KeyIndex<'k, Stamps<'k>> {
-        let (index, State { depth, levels, buckets, covered, .. }) = (self.index, &mut *self.state);
+        let covered = Covered { started: self.state.started, completed: self.state.completed };
+        let (index, State { depth, levels, buckets, .. }) = (self.index, &mut *self.state);
         let (buckets, entries) = match index.view_for(*levels).0.get().map(View::bases) {
             // SAFETY: the files have this many buckets, which are valid for any bytes, and the mutex
             // makes them ours.
@@ -293,7 +298,7 @@ impl Keys<'_> {
             levels: *levels,
             depth,
             // With no power cut to fear, every entry may be replaced.
-            covered: if index.mode.is_power { *covered } else { Covered::default() },
+            covered: if index.mode.is_power { covered } else { Covered::default() },
             witness: Stamps { entries, doubt, checkpoint: covered.started, position },
         }
     }
@@ -367,7 +372,7 @@ impl Keys<'_> {
     pub fn load(&mut self, survey: &Survey, position: u64, doubt: Option<u64>) -> Result<()> {
         let bounds = doubt.map_or(survey.doubt, |end| [position, end]);
         self.index.trust.doubt.iter().zip(bounds).for_each(|(bound, to)| bound.store(to, Relaxed));
-        self.state.covered = Covered { started: position, completed: position };
+        (self.state.started, self.state.completed) = (position, position);
         self.state.has_header = (survey.levels != 0).into();
         let [stamps, index] = survey.levels_in_files;
         match (self.index.mode.is_read_only, stamps == index && doubt.is_none()) {
@@ -384,12 +389,12 @@ impl Keys<'_> {
     }
 
     pub fn begin_checkpoint(&mut self, position: u64) {
-        self.state.covered.started = position;
+        self.state.started = position;
     }
 
     /// `epoch` is the one in which the checkpoint began.
     pub fn finish_checkpoint(&mut self, position: u64, epoch: u32) -> Result<()> {
-        self.state.covered.completed = position;
+        self.state.completed = position;
         if !self.has_header() && !self.is_stale() && epoch == self.epoch() {
             self.index.file.write(0, &self.index.header()).doing("writing", FILE)?;
             self.state.has_header = 1;
@@ -399,7 +404,7 @@ impl Keys<'_> {
 
     /// Whether a finished checkpoint shows everything up to `position`.
     pub fn is_saved_to(&self, position: u64) -> bool {
-        self.state.covered.completed == position && self.has_header()
+        self.state.completed == position && self.has_header()
     }
 
     /// Marks as unwritten everything that a failed sync may have lost.

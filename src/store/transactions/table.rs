@@ -7,17 +7,18 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 
+use zerocopy::IntoBytes;
+
 use super::about::About;
 use super::chain::{ChainId, Family, Mark, slot_of};
 use super::taken::Taken;
 use crate::os::error::Result;
-use crate::os::linux;
 use crate::os::lock::Peers;
 use crate::os::presence::{Presence, Signal};
 use crate::os::shared::{Carver, Part, shareable};
 use crate::undo::key_index::Chain;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, IntoBytes)]
 #[repr(transparent)]
 pub(crate) struct Stage(u32);
 
@@ -31,11 +32,12 @@ impl Stage {
     pub const COMMITTED: Self = Self(4);
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, IntoBytes)]
 #[repr(C)]
 struct Slot {
     xid: u64,
     stage: Stage,
+    padding: u32,
     /// When it began, in nanoseconds since 1970.
     began: u64,
     /// The position of its prepare record.
@@ -46,7 +48,7 @@ struct Slot {
 }
 
 /// How far the undoing of one chain has come.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Undoing {
     /// The room that the log keeps for its marks.
@@ -64,7 +66,7 @@ pub(crate) struct Undoing {
 
 /// A filter over the keys that were settled out of turn. A walk asks the key index only about
 /// those that pass, and so is spared a cache miss for each record.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, IntoBytes)]
 #[repr(C)]
 pub(crate) struct Gaps([u64; 8]);
 
@@ -95,6 +97,7 @@ pub(super) struct Post {
     pub signal: Signal,
 }
 
+#[derive(IntoBytes)]
 #[repr(C)]
 struct State {
     in_use: usize,
@@ -285,7 +288,7 @@ impl<'a> Table<'a> {
         let xid = self.next_sequence() << 16 | at as u64;
         (at < self.memory.capacity).then(|| {
             self.occupy(xid, self.presence.id());
-            self.slot(xid).began = linux::coarse_now();
+            self.slot(xid).began = self.presence.gate.disk.now();
             self.state.lowest_free = at + 1;
             xid
         })

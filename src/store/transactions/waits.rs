@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
+use zerocopy::IntoBytes;
 
 use super::chain::Family;
 use super::table::{Stage, Table};
@@ -22,7 +23,7 @@ pub(crate) struct Blocked {
     pub owners: SmallVec<[u64; 2]>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, IntoBytes)]
 #[repr(C)]
 struct Wait {
     xid: u64,
@@ -34,6 +35,7 @@ struct Wait {
     family: u8,
     is_in_line: u8,
     may_pass: u8,
+    padding: u8,
 }
 
 #[repr(transparent)]

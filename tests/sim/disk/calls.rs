@@ -413,6 +413,14 @@ impl Disk for Sim {
         self.look().map(|_| false)
     }
 
+    fn now(&self) -> u64 {
+        (1 + self.state().machine.now as u64) * 1_000_000_000
+    }
+
+    fn process(&self) -> (u32, Vec<u8>) {
+        (1, b"sim".to_vec())
+    }
+
     fn user(&self) -> u32 {
         0
     }

@@ -143,6 +143,16 @@ impl Sim {
         copy
     }
 
+    /// A line that differs if the calls, the chances drawn or any byte of any file have differed.
+    pub fn digest(&self) -> String {
+        let (state, mut hash) = (&mut *self.state(), xxhash_rust::xxh3::Xxh3::new());
+        for (id, inode) in &mut state.machine.inodes {
+            hash.update(format!("{id} {:?} {:?}", inode.attributes(), inode.entries).as_bytes());
+            hash.update(inode.contents.bytes());
+        }
+        format!("{} calls, {:016x}, {:016x}", state.calls, state.rng.get_seed(), hash.digest())
+    }
+
     fn lacks(&self, feature: Feature) -> bool {
         self.state().lacks == Some(feature)
     }
