@@ -3,7 +3,14 @@
 
 FUZZ_TARGETS := $(patsubst fuzz/fuzz_targets/%.rs,%,$(wildcard fuzz/fuzz_targets/*.rs))
 
-.PHONY: fuzz
+.PHONY: fuzz test-fuzzers
+
+# Needs only a C++ compiler: builds each target with no coverage, and gives it a few seeded inputs.
+test-fuzzers:
+	$(CARGO) build --quiet --manifest-path fuzz/Cargo.toml --target-dir $(CARGO_TARGET_DIR)/fuzz
+	cd $(CARGO_TARGET_DIR)/fuzz && for target in $(FUZZ_TARGETS); do \
+	    debug/$$target -seed=1 -runs=300 -len_control=0 -max_len=64 -timeout=30 2>$$target.log || \
+	    { cat $$target.log; exit 1; }; done
 
 fuzz: $(addprefix fuzz-,$(FUZZ_TARGETS))
 

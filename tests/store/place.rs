@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -55,10 +56,14 @@ pub fn as_user<T>(id: u32, work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Says whether the test can run, and prints why not.
+/// Says whether the test can run. A skip is printed, or with `RESCIND_NO_SKIPS` is a failure.
 pub fn can(is_possible: bool, need: &str) -> bool {
     if !is_possible {
-        eprintln!("skipped: it needs {need}");
+        assert!(std::env::var_os("RESCIND_NO_SKIPS").is_none(), "this test needs {need}");
+        let thread = std::thread::current();
+        // The harness would hide what `eprintln` prints in a test that passes.
+        let line = format!("SKIPPED {}: it needs {need}\n", thread.name().unwrap_or("a test"));
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     is_possible
 }
