@@ -28,21 +28,22 @@ pub mod undo;
 #[cfg(feature = "std")]
 pub mod files;
 #[cfg(feature = "std")]
-pub mod pages;
-#[cfg(feature = "std")]
 pub mod store;
 
 #[cfg(feature = "capi")]
 mod ffi;
 
 pub use error::{Error, ErrorKind};
+#[cfg(feature = "std")]
+#[doc(inline)]
+pub use files::pages;
 pub use region::{Line, Region};
 #[cfg(feature = "std")]
 pub use store::handle::{open, open_async};
 
 /// The piece that every store carries. The store knows it only as a [`store::face::Piece`].
 #[cfg(feature = "std")]
-type Pieces = pages::FilesAndPages;
+type Pieces = files::piece::Files;
 
 /// Runs the Rust examples of the README and the manual.
 #[cfg(all(doctest, feature = "std"))]

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::paged::aside::{self, Aside};
+use super::pages::aside::{self, Aside};
 use super::paths::directories::{Directories, Directory};
 use super::records::place::{Place, is_plain};
 use super::root::Root;

@@ -7,7 +7,7 @@ use std::vec::Vec;
 use super::operations::batch;
 use super::operations::operation::Operation;
 use super::operations::round::Work;
-use super::piece::{Files, LazySession, WithFiles};
+use super::piece::{Files, Sessions};
 use super::undo::settle;
 use crate::ErrorKind;
 use crate::os::disk::{Errno, FileType, Open};
@@ -20,7 +20,7 @@ use crate::store::{Store, Task, Transaction};
 /// Takes back all of the work if it fails.
 fn atomically<T>(
     files: &Files,
-    (writer, session): (&mut Writer, &mut LazySession),
+    (writer, session): (&mut Writer, &mut Sessions),
     is_one_operation: bool,
     work: impl FnOnce(&mut Work<'_>) -> Result<T>,
 ) -> Result<T> {
@@ -28,7 +28,7 @@ fn atomically<T>(
     // A failure rolls back to `start`. One operation can instead undo a skipped record from memory.
     let start = store.end();
     let savepoint = (!is_one_operation).then(|| writer.set_savepoint(start));
-    let done = work(&mut Work { site, writer, session: session.0.get_or_insert_default() });
+    let done = work(&mut Work { site, writer, session: session.files.get_or_insert_default() });
     savepoint.map(|savepoint| writer.set_savepoint(savepoint));
     let done = done.map_err(|error| match store.roll_back_to(files, writer, session, start) {
         Err(worse) if worse.kind() == ErrorKind::Unrestored => {
@@ -36,7 +36,7 @@ fn atomically<T>(
         }
         _ => error,
     });
-    session.0.iter_mut().for_each(|session| session.unsynced.in_bulk = false);
+    session.files.iter_mut().for_each(|session| session.unsynced.in_bulk = false);
     done
 }
 
@@ -68,7 +68,8 @@ impl Transaction {
     ) -> Result<T> {
         self.with_pieces(|pieces, writer, session| {
             writer.check_usable()?;
-            atomically(pieces.files(), (writer, pieces.make_way(session)?), is_one_operation, work)
+            session.pages.as_mut().map_or(Ok(()), |pages| pages.forget_shares(&pieces.root))?;
+            atomically(pieces, (writer, session), is_one_operation, work)
         })
     }
 
@@ -163,8 +164,7 @@ impl Transaction {
     /// [Locks](Self::lock) a file and reads it, so that it is safe to change it by what was read.
     pub fn read(&mut self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let path = self.lock(&path).map(|()| path.as_ref().as_os_str().as_bytes())?;
-        self.with_pieces(|pieces, _, _| read(pieces.files(), path))
-            .map_err(|error| error.in_file(path))
+        self.with_pieces(|pieces, _, _| read(pieces, path)).map_err(|error| error.in_file(path))
     }
 }
 
@@ -177,7 +177,7 @@ impl Store {
     /// `Unrestored` if an inverse failed; `OutsideRoot`; `Io` if the path cannot be followed.
     pub fn settle(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().as_os_str().as_bytes();
-        let (files, store) = (self.pieces().files(), &self.pieces().files().root.store);
+        let (files, store) = (self.pieces(), &self.pieces().root.store);
         let settled = files.site().and_then(|site| match settle::settle_entry(site, path)? {
             Some(found) if found.path.is_empty() => store.drain(files),
             found => found.map_or(Ok(()), |found| settle::settle_beneath(site, &found)),
@@ -198,7 +198,7 @@ impl Store {
     /// # Errors
     /// `NotFound` if no inverse fails there; `Io` if there is no room to keep something.
     pub fn abandon(&self, path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
-        let files = self.pieces().files();
+        let files = self.pieces();
         settle::abandon(files.site()?, path.as_ref().as_os_str().as_bytes())
     }
 }

@@ -24,20 +24,20 @@
 //! (earlier undo on the path has failed). A failed operation changes nothing, and the transaction
 //! goes on.
 
-pub(crate) mod copies;
+mod copies;
 mod hold;
 mod inventory;
 mod kept;
 mod methods;
-pub(crate) mod operations;
-pub(crate) mod paged;
-pub(crate) mod paths;
+mod operations;
+pub mod pages;
+mod paths;
 pub(crate) mod piece;
-pub(crate) mod records;
-pub(crate) mod root;
+mod records;
+mod root;
 mod stuck;
 mod trees;
-pub(crate) mod undo;
+mod undo;
 mod unsynced;
 mod walk;
 

@@ -1,4 +1,4 @@
-//! What the store asks of file operations.
+//! What the store asks of file operations and paged files.
 
 use std::boxed::Box;
 use std::path::Path;
@@ -6,6 +6,8 @@ use std::vec::Vec;
 
 use super::copies::origin::{Origin, Site};
 use super::operations::session::Session;
+use super::pages::duty::{Duties, Lingering};
+use super::pages::session::PageSession;
 use super::paths::directories::Directories;
 use super::records::payload;
 use super::root::Root;
@@ -19,6 +21,7 @@ use crate::undo::Record;
 pub(crate) struct Files {
     pub root: Root,
     origin: Origin,
+    lingering: Lingering,
 }
 
 impl Files {
@@ -29,23 +32,22 @@ impl Files {
     }
 }
 
-/// The piece that a store carries, of which file operations are one part.
-pub(crate) trait WithFiles: Piece {
-    fn files(&self) -> &Files;
-
-    /// Finishes whatever the transaction must have done before its next file operation.
-    fn make_way<'s>(&self, session: &'s mut Self::Session) -> Result<&'s mut LazySession>;
+/// What an open transaction keeps. Each part is made when it is first needed.
+#[derive(Default)]
+pub(crate) struct Sessions {
+    pub(super) files: Option<Box<Session>>,
+    pub(super) pages: Option<Box<PageSession>>,
+    duties: Option<Box<Duties>>,
+    /// The transaction was prepared, so nothing here knows what its hold has.
+    is_adopted: bool,
 }
 
-/// Made by a transaction's first file operation.
-#[derive(Default)]
-pub(crate) struct LazySession(pub Option<Box<Session>>);
-
 impl Piece for Files {
-    type Session = LazySession;
+    type Session = Sessions;
 
     fn attach(store: Face, path: &Path, is_new: bool) -> Result<Self> {
-        let files = Self { root: Root::new(store, path)?, origin: Origin::default() };
+        let (origin, lingering) = Default::default();
+        let files = Self { root: Root::new(store, path)?, origin, lingering };
         if is_new {
             files.site()?;
         }
@@ -55,29 +57,43 @@ impl Piece for Files {
     #[inline]
     fn sync(
         &self,
-        _: &mut Writer,
-        session: &mut LazySession,
+        writer: &mut Writer,
+        of: &mut Sessions,
         decision: Option<Decision>,
     ) -> Result<()> {
-        let Some(session) = &mut session.0 else { return Ok(()) };
-        if decision == Some(Decision::Commit) {
-            session.unsynced.forget_hold();
+        match (&mut of.pages, decision) {
+            (None, _) => {}
+            (Some(pages), None) => pages.forget_shares(&self.root)?,
+            (Some(pages), Some(how)) => {
+                pages.decide((self.site()?, writer), how, &mut of.duties)?
+            }
         }
-        session.unsynced.sync(&self.root)
+        let Some(files) = &mut of.files else { return Ok(()) };
+        if decision == Some(Decision::Commit) {
+            files.unsynced.forget_hold();
+        }
+        files.unsynced.sync(&self.root)
     }
 
-    fn forget_from(&self, session: &mut LazySession, position: u64) {
-        if let Some(session) = &mut session.0 {
-            session.published.forget_from(position);
-        }
+    fn forget_from(&self, session: &mut Sessions, position: u64) {
+        session.files.iter_mut().for_each(|files| files.published.forget_from(position));
+    }
+
+    fn adopt(&self, gid: &[u8]) -> Result<Option<Sessions>> {
+        let Some(xid) = self.root.store.prepared_as(gid)? else { return Ok(None) };
+        let duties = Duties::of_prepared(&self.root, &self.origin, xid)?;
+        Ok(Some(Sessions { duties, is_adopted: true, ..Sessions::default() }))
     }
 
     #[inline]
-    fn ended(&self, xid: u64, session: Option<LazySession>, has_committed: bool) {
-        match session {
-            Some(LazySession(None)) => {}
-            Some(LazySession(Some(session))) => session.hold.remove(&self.root, xid),
-            None => hold::remove(&self.root, xid, has_committed),
+    fn ended(&self, xid: u64, session: Option<Sessions>, has_committed: bool) {
+        let Some(session) = session else { return hold::remove(&self.root, xid, has_committed) };
+        // The commit stands. A guard that stays up is left to the drain.
+        let _ = session.duties.map(|duties| duties.discharge(self.site()?, &self.lingering));
+        match session.files {
+            Some(files) => files.hold.remove(&self.root, xid),
+            None if session.is_adopted => hold::remove(&self.root, xid, has_committed),
+            None => {}
         }
     }
 

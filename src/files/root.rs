@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::paged::descriptor::Descriptors;
+use super::pages::descriptor::Descriptors;
+use super::pages::held::AllHeld;
 use crate::os::disk::{Change, Disk, Errno, Fd, Io, Open, Reach, Stat};
 use crate::os::error::{Doing, Error, Result};
 use crate::os::file::File;
@@ -21,6 +22,7 @@ pub(crate) struct Root {
     pub home: (Fd, Stat),
     pub born: u64,
     pub descriptors: Descriptors,
+    pub held: AllHeld,
     is_overlay: bool,
     /// Absolute, with its links unresolved: callers build paths from this one too.
     path_as_given: Vec<u8>,
@@ -35,6 +37,7 @@ impl Root {
             home: (home.fd, home.stat),
             born: store.born()?,
             descriptors: Descriptors::default(),
+            held: AllHeld::default(),
             is_overlay: disk.is_overlay(home.fd).doing("reading", "")?,
             path_as_given: std::path::absolute(path)
                 .unwrap_or_default()

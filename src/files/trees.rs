@@ -11,7 +11,6 @@ use super::operations::operation::Operation;
 use super::operations::round::Work;
 use super::paths::directories::Directories;
 use super::paths::resolve::plain;
-use super::piece::WithFiles;
 use super::stuck::{self, Stuck};
 use super::undo::undoer::{self, Policy};
 use crate::ErrorKind;
@@ -70,7 +69,7 @@ impl Store {
     /// # Errors
     /// `Unrestored` if an inverse still fails, as when the file to restore is gone.
     pub fn set_aside(&self) -> Result<()> {
-        let site = self.pieces().files().site()?;
+        let site = self.pieces().site()?;
         for xid in site.root.store.aborted()? {
             match undoer::whole_pass(site, xid, 1, &mut Policy::SetAside) {
                 Err(error) if error.kind() != ErrorKind::Unrestored => return Err(error),
@@ -84,7 +83,7 @@ impl Store {
     pub fn stuck(&self) -> Result<Vec<Stuck>> {
         let mut found = Vec::new();
         for transaction in self.unfinished()?.iter().filter(|each| each.phase == Phase::Aborted) {
-            found.extend(stuck::read(&self.pieces().files().root, transaction.xid)?);
+            found.extend(stuck::read(&self.pieces().root, transaction.xid)?);
         }
         Ok(found)
     }
@@ -92,7 +91,7 @@ impl Store {
     /// What undo has set aside or abandoned. It stays until it is [put back](Self::put_back), or
     /// deleted by any means.
     pub fn kept(&self) -> Result<Vec<Kept>> {
-        let files = self.pieces().files();
+        let files = self.pieces();
         // A tree that has been taken back may not have been sifted yet.
         if files.root.store.check_writable().is_ok() {
             files.sweep()?;
@@ -108,7 +107,7 @@ impl Store {
     /// `NotFound`; `Argument` if only part of a file is kept, its path is unknown, or two had one path;
     /// `Conflict`.
     pub fn put_back(&self, which: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
-        let (root, given) = (&self.pieces().files().root, bytes(which.as_ref()));
+        let (root, given) = (&self.pieces().root, bytes(which.as_ref()));
         let (which, mut found) = (to_path(&plain(root, given)?), self.kept()?);
         let refusal = |kind, cause| Err(Error::new(kind, cause).in_file(given));
         found.retain(|kept| {

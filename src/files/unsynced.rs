@@ -5,7 +5,7 @@ use std::vec::Vec;
 
 use smallvec::SmallVec;
 
-use super::paged::descriptor::Descriptor;
+use super::pages::descriptor::Descriptor;
 use super::paths::directories::Directory;
 use super::root::Root;
 use crate::os::disk::{Fd, FileType, Open, Reach, Stat};

@@ -63,9 +63,7 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
     fn forget_from(&self, session: &mut Self::Session, position: u64);
 
     /// For a prepared transaction that is about to commit, the session that `ended` needs, if any.
-    fn adopt(&self, _gid: &[u8]) -> Result<Option<Self::Session>> {
-        Ok(None)
-    }
+    fn adopt(&self, gid: &[u8]) -> Result<Option<Self::Session>>;
 
     /// Removes what a transaction kept for its undo, now that it has committed or has nothing to
     /// undo. The session is missing if the transaction was prepared.

@@ -17,11 +17,10 @@ LAYERS = [
     "store/tasks",
     "store",
     "files",
-    "pages",
     "ffi",
 ]
 # The core keeps some types in two files.
-WITHOUT_CIRCLES = ("os", "store", "files", "pages")
+WITHOUT_CIRCLES = ("os", "store", "files")
 
 
 def name_of(file):
@@ -55,7 +54,7 @@ def main():
     graph, faults = {}, []
     for module, file in modules.items():
         layer = layer_of(module)
-        is_piece = module.startswith(("files", "pages"))
+        is_piece = module.startswith("files")
         imports = set(imports_of(module, file, modules)) - {module, ""}
         for other in imports if layer is not None else []:
             if (layer_of(other) or 0) > layer:

@@ -14,10 +14,10 @@ use xxhash_rust::xxh3::Xxh3Default;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::ErrorKind;
+use crate::files::pages::record::Paged;
 use crate::files::paths::directories::{Directories, Directory};
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Likeness, Place};
-use crate::files::records::paged::Paged;
 use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::files::undo::detours::Detours;

@@ -7,8 +7,8 @@ use smallvec::{SmallVec, smallvec};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zerocopy::IntoBytes;
 
+use crate::files::pages::record::{Paged, Part};
 use crate::files::records::inverse::Inverse;
-use crate::files::records::paged::{Paged, Part};
 use crate::files::root::Root;
 use crate::os::disk::{FileType, Stat};
 use crate::undo::Record;

@@ -4,8 +4,8 @@ use std::slice::{from_mut, from_ref};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::paged::{Paged, Part};
 pub(crate) use super::place::{Identity, Place};
+use crate::files::pages::record::{Paged, Part};
 use crate::os::disk::{FileType, Stat};
 
 /// What tells an exchange's two files apart in a copy of the root, where identities are new.

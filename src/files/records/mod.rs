@@ -1,6 +1,5 @@
 //! File records, and their bytes.
 
 pub(crate) mod inverse;
-pub(crate) mod paged;
 pub(crate) mod payload;
 pub(crate) mod place;

@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::inverse::{Contents, Identity, Inverse, Place, Value};
-use super::paged::{Guard, Image, Paged, Part, Shape};
 use super::place::is_plain;
+use crate::files::pages::record::{Guard, Image, Paged, Part, Shape};
 use crate::os::disk::Stat;
 use crate::os::error::{Error, Result};
 use crate::store::face::FIRST_FILE_KIND;

@@ -2,7 +2,6 @@
 
 mod abandon;
 pub(crate) mod detours;
-pub(crate) mod pages;
 pub(crate) mod restore;
 pub(crate) mod settle;
 pub(crate) mod undoer;

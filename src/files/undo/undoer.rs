@@ -13,16 +13,16 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::abandon::Abandoning;
 use super::detours::Detours;
-use super::pages::PageUndo;
 use super::restore::{self, Obstacle};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
 use crate::files::hold;
 use crate::files::kept::to_path;
+use crate::files::pages::record::{Paged, Part};
+use crate::files::pages::undo::PageUndo;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Place};
-use crate::files::records::paged::{Paged, Part};
 use crate::files::records::payload::{self, FINGERPRINT, HAS_BALLAST, IN_STAGED_TREE};
 use crate::files::stuck::{self, Remedy, Stuck};
 use crate::files::unsynced::{BULK, Unsynced};

@@ -5,9 +5,9 @@
 use std::sync::Arc;
 
 use super::descriptor::Descriptor;
+use super::record::{Guard, SECTOR_BYTES, Shape, Token};
 use crate::ErrorKind;
 use crate::files::paths::keys;
-use crate::files::records::paged::{Guard, SECTOR_BYTES, Shape, Token};
 use crate::files::root::Root;
 use crate::os::disk::{Errno, Reach};
 use crate::os::error::{Error, Result};

@@ -8,7 +8,7 @@ use std::vec::Vec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::file::{PagedFile, failed};
-use crate::files::records::paged::{Paged, Part, Token};
+use super::record::{Paged, Part, Token};
 use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Io, Open};
 use crate::os::error::{Doing, Result};

@@ -8,7 +8,7 @@ use std::vec::Vec;
 
 /// What one transaction has yet to write to one file.
 #[derive(Default)]
-pub(super) struct Waiting {
+pub(crate) struct Waiting {
     /// By number. The end of the file may make one short.
     pub pages: BTreeMap<u64, Vec<u8>>,
     /// The size that they will give the file, or 0.
@@ -16,7 +16,7 @@ pub(super) struct Waiting {
 }
 
 #[derive(Default)]
-pub(super) struct Held(Mutex<Waiting>);
+pub(crate) struct Held(Mutex<Waiting>);
 
 impl Held {
     pub fn lock(&self) -> MutexGuard<'_, Waiting> {
@@ -26,7 +26,7 @@ impl Held {
 
 /// Lets the other threads of a process read what a transaction holds.
 #[derive(Default)]
-pub(super) struct AllHeld {
+pub(crate) struct AllHeld {
     /// By xid and the file's key.
     each: Mutex<HashMap<(u64, u64), Weak<Held>>>,
     /// Changes after held pages have reached their file, and before they are forgotten.

@@ -5,13 +5,13 @@
 
 use std::vec::Vec;
 
+use super::aside::{self, Aside};
+use super::file::{PagedFile, failed};
+use super::record::{Paged, Part, Token};
+use super::stakes;
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
-use crate::files::paged::aside::{self, Aside};
-use crate::files::paged::file::{PagedFile, failed};
-use crate::files::paged::stakes;
 use crate::files::paths::directories::Directories;
-use crate::files::records::paged::{Paged, Part, Token};
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Errno, Io};
@@ -59,7 +59,7 @@ enum Target {
 
 /// Remembers where the last record went, for one round.
 #[derive(Default)]
-pub(super) struct PageUndo(Option<((u64, Token), Target)>);
+pub(crate) struct PageUndo(Option<((u64, Token), Target)>);
 
 impl PageUndo {
     pub fn restore(

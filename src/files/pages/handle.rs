@@ -5,14 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
+use super::file::PagedFile;
 use super::opening;
 use super::reading::{Reading, View};
+use super::record::{Guard, SECTOR_BYTES, Shape};
 use super::writing::Writing;
 use crate::ErrorKind;
-use crate::files::DEFAULT_MODE;
-use crate::files::paged::file::PagedFile;
-use crate::files::piece::WithFiles;
-use crate::files::records::paged::{Guard, SECTOR_BYTES, Shape};
+use crate::files::operations::operation::DEFAULT_MODE;
+use crate::files::operations::round::Work;
 use crate::os::disk::Errno;
 use crate::os::error::{Error, Result};
 use crate::store::{Store, Transaction};
@@ -50,7 +50,7 @@ impl Store {
         guard: Option<Guard>,
     ) -> Result<Pages> {
         let (path, shape) = (path.as_ref(), Shape::new(page_bytes, guard)?);
-        let (files, bytes) = (self.pieces().files(), path.as_os_str().as_bytes());
+        let (files, bytes) = (self.pieces(), path.as_os_str().as_bytes());
         let open = || {
             let releases = files.root.store.releases();
             Ok::<_, Error>((opening::open(files.site()?, bytes, shape)?, releases))
@@ -141,7 +141,10 @@ impl Pages {
                     "the transaction and the paged file come from different opens of a store";
                 return Err(Error::new(ErrorKind::Argument, cause));
             }
-            pieces.change(writer, session, (path, *shape), change)
+            writer.check_usable()?;
+            let (site, files) = (pieces.site()?, session.files.get_or_insert_default());
+            let work = &mut Work { site, writer, session: files };
+            session.pages.get_or_insert_default().change(work, (path, *shape), change)
         });
         changed.map_err(|error| error.in_file(path))
     }
@@ -155,8 +158,8 @@ impl Pages {
         mut look: impl FnMut(Reading<'_>) -> Result<T>,
     ) -> Result<T> {
         let Inner { store, path, shape, file } = &*self.0;
-        let (files, held) = (store.pieces().files(), &store.pieces().held);
-        let counts = || (files.root.store.releases(), held.releases());
+        let files = store.pieces();
+        let counts = || (files.root.store.releases(), files.root.held.releases());
         let mut attempt = || loop {
             let (site, before) = (files.site()?, counts());
             let (mut current, seen) = file.read().unwrap_or_else(PoisonError::into_inner).clone();
@@ -169,7 +172,7 @@ impl Pages {
                 let cause = std::format!("transaction {} owns the whole file", owner.xid);
                 return Err(Error::new(ErrorKind::Conflict, cause).owned_by(owner.xid));
             }
-            let found = look(Reading { site, held, file: &current, view })?;
+            let found = look(Reading { site, file: &current, view })?;
             if counts() == before {
                 return Ok(found);
             }

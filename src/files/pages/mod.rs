@@ -28,17 +28,21 @@
 //! Each page is a key, and so is the size. Two transactions may change different pages, and one at a
 //! time may grow or shrink the file. A file operation on it needs all of them.
 
+pub(super) mod aside;
 mod changes;
-mod duty;
+pub(super) mod descriptor;
+pub(super) mod duty;
+mod file;
 mod handle;
-mod held;
+pub(super) mod held;
 mod opening;
-mod piece;
 mod reading;
+pub(super) mod record;
+pub(super) mod session;
+mod stakes;
+pub(super) mod undo;
 mod writing;
 
 pub use handle::Pages;
-pub(crate) use piece::FilesAndPages;
 pub use reading::View;
-
-pub use crate::files::records::paged::{GUARD_BYTES, GUARD_MARK, Guard, MAX_PAGE_BYTES};
+pub use record::{GUARD_BYTES, GUARD_MARK, Guard, MAX_PAGE_BYTES};

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::held::{AllHeld, Held};
-use crate::files::paged::file::PagedFile;
+use super::file::PagedFile;
+use super::held::Held;
+use super::record::{Paged, Part, Token};
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Inverse, Place};
-use crate::files::records::paged::{Paged, Part, Token};
 use crate::files::root::Root;
 use crate::os::error::Result;
 use crate::os::memory;
@@ -106,7 +106,7 @@ impl Changes {
     }
 
     /// Writes or holds bytes whose records have been logged.
-    pub fn put(&mut self, root: &Root, all: &AllHeld, offset: u64, bytes: &[u8]) -> Result<()> {
+    pub fn put(&mut self, root: &Root, offset: u64, bytes: &[u8]) -> Result<()> {
         let (page_bytes, end) = (self.file.shape.page_bytes, offset + bytes.len() as u64);
         let must_wait =
             |held: &&Arc<Held>| self.unflushed.is_some() || !held.lock().pages.is_empty();
@@ -132,7 +132,7 @@ impl Changes {
             }
             if waiting.pages.len() as u64 * (page_bytes + HELD_PAGE_COST_BYTES) >= MOST_HELD_BYTES {
                 drop(waiting);
-                self.release(root, all)?;
+                self.release(root)?;
                 root.disk.start_writeback(self.file.descriptor.fd());
             }
         }
@@ -140,7 +140,7 @@ impl Changes {
     }
 
     /// Writes what is held. After a failure it is all still held.
-    pub fn release(&mut self, root: &Root, all: &AllHeld) -> Result<()> {
+    pub fn release(&mut self, root: &Root) -> Result<()> {
         let Some(held) = self.held.clone().filter(|held| !held.lock().pages.is_empty()) else {
             return Ok(());
         };
@@ -149,13 +149,13 @@ impl Changes {
         for (number, page) in &waiting.pages {
             self.file.write(root, &self.token, number * self.file.shape.page_bytes, page)?;
         }
-        all.count_release();
+        root.held.count_release();
         *waiting = Default::default();
         Ok(())
     }
 
-    pub fn make_durable(&mut self, root: &Root, all: &AllHeld) -> Result<()> {
-        self.release(root, all).map_err(|error| error.in_file(&self.path))?;
+    pub fn make_durable(&mut self, root: &Root) -> Result<()> {
+        self.release(root).map_err(|error| error.in_file(&self.path))?;
         if std::mem::take(&mut self.is_unsynced) { self.file.sync(root) } else { Ok(()) }
     }
 }

@@ -4,25 +4,25 @@
 //! just before, a second transaction logs the same duties. It commits once the guards are durably
 //! down. If its process dies first, its undo lifts them.
 
+use std::boxed::Box;
 use std::sync::{Mutex, PoisonError};
 use std::vec::Vec;
 
 use super::changes::append;
-use crate::files::copies::origin::Site;
-use crate::files::paged::file::{PagedFile, failed};
-use crate::files::paged::stakes;
+use super::file::{PagedFile, failed};
+use super::record::{Paged, Part, Token};
+use super::stakes;
+use super::undo::locate;
+use crate::files::copies::origin::{Origin, Site};
 use crate::files::paths::directories::Directories;
-use crate::files::piece::Files;
 use crate::files::records::inverse::Inverse;
-use crate::files::records::paged::{Paged, Part, Token};
 use crate::files::records::payload;
 use crate::files::root::Root;
-use crate::files::undo::pages::locate;
 use crate::os::error::Result;
 use crate::store::face::{Family, Writer};
 
 /// Dropping it leaves the guards to the drain.
-pub(super) struct Duties {
+pub(crate) struct Duties {
     writer: Writer,
     guards: Vec<(PagedFile, Token)>,
 }
@@ -30,7 +30,7 @@ pub(super) struct Duties {
 /// The last such transaction, and the end of its commit record. That needs no sync of its own, so
 /// the next one frees its slot.
 #[derive(Default)]
-pub(super) struct Lingering(Mutex<Option<(u64, u64)>>);
+pub(crate) struct Lingering(Mutex<Option<(u64, u64)>>);
 
 pub(super) fn log_unwatched(writer: &mut Writer, duty: Paged<'_>) -> Result<()> {
     writer.start_watch();
@@ -38,15 +38,15 @@ pub(super) fn log_unwatched(writer: &mut Writer, duty: Paged<'_>) -> Result<()> 
 }
 
 impl Duties {
-    pub fn take_on(
-        duties: &mut Option<Self>,
+    pub(super) fn take_on(
+        duties: &mut Option<Box<Self>>,
         root: &Root,
         file: &PagedFile,
         duty: Paged<'_>,
     ) -> Result<()> {
         let duties = match duties {
             Some(duties) => duties,
-            None => duties.insert(Self { writer: root.store.begin()?, guards: Vec::new() }),
+            None => duties.insert(Self { writer: root.store.begin()?, guards: Vec::new() }.into()),
         };
         duties.guards.push((file.clone(), duty.token));
         let (identity, file_key) = (file.descriptor.identity, file.key);
@@ -54,22 +54,20 @@ impl Duties {
     }
 
     /// A prepared transaction's duties are its newest records.
-    pub fn of_prepared(files: &Files, xid: u64) -> Result<Option<Self>> {
+    pub fn of_prepared(root: &Root, origin: &Origin, xid: u64) -> Result<Option<Box<Self>>> {
         let mut duties = None;
-        files.root.store.reader(xid).walk(&[Family::Files], |_, record| {
+        root.store.reader(xid).walk(&[Family::Files], |_, record| {
             let mut inverse = payload::decode(record)?;
             if !matches!(inverse, Inverse::Paged(_)) {
                 return Ok(false);
             }
-            let site = files.site()?;
+            let site = origin.load(root)?;
             site.translation(record.position()).map_or(Ok(()), |here| here.apply(&mut inverse))?;
             let Inverse::Paged(duty @ Paged { part: Part::Duty, .. }) = inverse else {
                 return Ok(false);
             };
-            if let Some(file) =
-                locate(site.root, &mut Directories::default(), &duty).map_err(failed)?
-            {
-                Self::take_on(&mut duties, site.root, &file, duty)?;
+            if let Some(file) = locate(root, &mut Directories::default(), &duty).map_err(failed)? {
+                Self::take_on(&mut duties, root, &file, duty)?;
             }
             Ok(true)
         })?;

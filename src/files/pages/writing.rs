@@ -11,13 +11,12 @@ use smallvec::smallvec;
 use zerocopy::IntoBytes;
 
 use super::changes::{Changes, Size};
-use super::held::AllHeld;
+use super::file::{check_guarded_size, failed};
 use super::opening::{open_found, orphan, paged_otherwise, take_back};
+use super::record::{Image, Part, Shape, Token};
+use super::stakes;
 use crate::files::operations::round::Work;
-use crate::files::paged::file::{check_guarded_size, failed};
-use crate::files::paged::stakes;
 use crate::files::paths::resolve::Stop;
-use crate::files::records::paged::{Image, Part, Shape, Token};
 use crate::files::undo::undoer;
 use crate::os::error::Result;
 use crate::os::{memory, patience};
@@ -37,12 +36,7 @@ fn new_token(work: &Work<'_>, shape: Shape) -> Result<Token> {
 }
 
 /// Takes a share in the file at a path.
-pub(super) fn share(
-    work: &mut Work<'_>,
-    held: &AllHeld,
-    given: &Arc<[u8]>,
-    shape: Shape,
-) -> Result<Changes> {
+pub(super) fn share(work: &mut Work<'_>, given: &Arc<[u8]>, shape: Shape) -> Result<Changes> {
     work.sync_names()?;
     work.attempt(
         |_| None,
@@ -79,7 +73,7 @@ pub(super) fn share(
                 (None, None) => {}
             }
             let mut changes = Changes {
-                held: root.is_power.then(|| held.add(xid, file.key)),
+                held: root.is_power.then(|| root.held.add(xid, file.key)),
                 file,
                 given: given.clone(),
                 parent_inode: found.parent.inode,
@@ -106,7 +100,6 @@ pub(super) fn share(
 
 pub(super) struct Writing<'a, 'w> {
     pub work: &'a mut Work<'w>,
-    pub held: &'a AllHeld,
     pub changes: &'a mut Changes,
     pub page: &'a mut Vec<u8>,
 }
@@ -122,7 +115,7 @@ impl Writing<'_, '_> {
             self.keep_pages(size.now_bytes, size.now_bytes.next_multiple_of(shape.page_bytes))?;
         }
         // Any part of it may have been written, with no record that would undo only that.
-        let put = self.changes.put(self.work.site.root, self.held, offset, bytes);
+        let put = self.changes.put(self.work.site.root, offset, bytes);
         put.inspect_err(|_| self.work.writer.doom())
     }
 
@@ -134,7 +127,7 @@ impl Writing<'_, '_> {
             self.keep_pages(size.now_bytes, size.now_bytes.next_multiple_of(shape.page_bytes))?;
         } else {
             self.keep_pages(size_bytes, size.now_bytes.min(size.before_bytes))?;
-            self.changes.release(root, self.held)?;
+            self.changes.release(root)?;
         }
         self.changes.open_the_way(root)?;
         self.changes.file.set_size(root, &self.changes.token, size_bytes)?;

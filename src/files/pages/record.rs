@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::place::{Identity, Place};
 use crate::ErrorKind;
+use crate::files::records::place::{Identity, Place};
 use crate::os::error::{Error, Result};
 
 /// The largest page.

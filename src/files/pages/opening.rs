@@ -1,12 +1,12 @@
 //! From a path to a paged file that is fit to read or change.
 
+use super::aside::{self, Aside};
+use super::file::{PagedFile, failed};
+use super::record::{Shape, Token};
+use super::stakes::{self, Survey};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
-use crate::files::paged::aside::{self, Aside};
-use crate::files::paged::file::{PagedFile, failed};
-use crate::files::paged::stakes::{self, Survey};
 use crate::files::paths::resolve::Found;
-use crate::files::records::paged::{Shape, Token};
 use crate::files::root::Root;
 use crate::files::undo::{settle, undoer};
 use crate::os::disk::{Errno, FileType};

@@ -5,11 +5,10 @@
 
 use std::vec::Vec;
 
-use super::held::AllHeld;
+use super::file::PagedFile;
+use super::record::{Paged, Part};
+use super::stakes;
 use crate::files::copies::origin::Site;
-use crate::files::paged::file::PagedFile;
-use crate::files::paged::stakes;
-use crate::files::records::paged::{Paged, Part};
 use crate::files::undo::undoer;
 use crate::os::error::Result;
 use crate::store::face::Owner;
@@ -35,7 +34,6 @@ impl View {
 #[derive(Clone, Copy)]
 pub(super) struct Reading<'r> {
     pub site: Site<'r>,
-    pub held: &'r AllHeld,
     pub file: &'r PagedFile,
     pub view: View,
 }
@@ -70,7 +68,7 @@ impl Reading<'_> {
     }
 
     fn held_size(&self, xid: Option<u64>) -> u64 {
-        xid.and_then(|xid| self.held.find(xid, self.file.key))
+        xid.and_then(|xid| self.site.root.held.find(xid, self.file.key))
             .map_or(0, |held| held.lock().size_bytes)
     }
 
@@ -106,7 +104,8 @@ impl Reading<'_> {
             }
             _ => {
                 let writer = owner.map(|(owner, _)| owner.xid).or(grower);
-                if let Some(held) = writer.and_then(|xid| self.held.find(xid, self.file.key))
+                if let Some(held) =
+                    writer.and_then(|xid| self.site.root.held.find(xid, self.file.key))
                     && let Some(page) = held.lock().pages.get(&number)
                 {
                     take_from(page);

@@ -7,10 +7,10 @@ use std::vec::Vec;
 
 use super::aside;
 use super::file::PagedFile;
+use super::record::{Paged, Token};
 use crate::files::copies::origin::Site;
 use crate::files::paths::keys;
 use crate::files::records::inverse::Inverse;
-use crate::files::records::paged::{Paged, Token};
 use crate::files::records::payload;
 use crate::os::error::Result;
 use crate::store::face::{Family, Owner, Stage};
