@@ -11,7 +11,7 @@ use super::pages::session::PageSession;
 use super::paths::directories::Directories;
 use super::records::payload;
 use super::root::Root;
-use super::undo::undoer;
+use super::undo::undoer::{self, Policy};
 use super::{hold, stuck, walk};
 use crate::os::error::{DIRECTORY, Result};
 use crate::os::home::Home;
@@ -124,7 +124,7 @@ impl Piece for Files {
 
 impl Drain for Files {
     fn undo(&self, xid: u64, lowest: u64) -> Result<()> {
-        undoer::undo(self.site()?, xid, lowest)
+        undoer::whole_pass(self.site()?, xid, lowest.max(1), &mut Policy::Report)
     }
 
     fn step(&self, xid: u64, budget_records: usize) -> Result<Progress> {

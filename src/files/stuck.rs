@@ -1,18 +1,22 @@
 //! The paths whose undo has failed, as the last pass found them. They are written down in the hold,
 //! so that any process can say what is wrong, even one that only inspects.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::string::String;
 use std::vec::Vec;
 
-use std::os::unix::ffi::OsStrExt;
-
 use super::hold;
 use super::kept::to_path;
 use super::root::Root;
+use crate::ErrorKind;
 use crate::os::disk::{Change, Errno, Io, Open};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
+use crate::os::memory;
+
+/// An error names this many stuck paths beside its own.
+const MOST_NAMED: usize = 8;
 
 /// What will let a stuck undo finish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,22 +44,76 @@ pub struct Stuck {
     pub remedy: Remedy,
 }
 
-/// Replaces the list, or adds to it. The caller has the chain's lease.
-pub(crate) fn write(root: &Root, xid: u64, found: &[Stuck], adds: bool) -> Io<()> {
-    if found.is_empty() {
-        let forget = |hold: File| root.disk.change(hold.fd, hold::STUCK, Change::Unlink);
-        return if adds { Ok(()) } else { hold::directory(root, xid).and_then(forget) };
+/// The inverses that have failed in one pass.
+#[derive(Default)]
+pub(crate) struct Failures {
+    first: Option<Error>,
+    stuck: Vec<Stuck>,
+    lacks_space: bool,
+}
+
+pub(crate) fn is_lack_of_space(error: &Error) -> bool {
+    error.is(Errno::NOSPC) || error.is(Errno::DQUOT)
+}
+
+impl Failures {
+    pub fn any(&self) -> bool {
+        self.first.is_some()
     }
-    let hold = hold::make_directory(root, xid)?;
-    let file = File::open(&root.disk, hold.fd, hold::STUCK, Open::Create)?;
-    let mut offset = if adds { file.size_bytes()? } else { file.set_size(0).map(|()| 0)? };
-    for Stuck { path, cause, remedy, .. } in found {
-        let path = path.as_os_str().as_bytes();
-        let entry = [&[*remedy as u8][..], path, b"\0", cause.as_bytes(), b"\0"].concat();
-        file.write(offset, &entry)?;
-        offset += entry.len() as u64;
+
+    pub fn lack_space(&self) -> bool {
+        self.lacks_space
     }
-    Ok(())
+
+    /// The path counts if the error names none.
+    pub fn add(&mut self, xid: u64, path: &[u8], error: Error, remedy: Remedy) -> Result<()> {
+        let error = error.in_file(path);
+        let path = error.path().map_or_else(|| to_path(path), Into::into);
+        memory::grow(&mut self.stuck, 1)?;
+        self.stuck.push(Stuck { xid, path, cause: error.cause(), remedy });
+        self.lacks_space |= is_lack_of_space(&error);
+        self.first.get_or_insert(error);
+        Ok(())
+    }
+
+    pub fn outcome(&self) -> Result<()> {
+        let Some(first) = self.first.clone() else { return Ok(()) };
+        let mut error = match self.stuck.len() - 1 {
+            0 => first
+                .recast(ErrorKind::Unrestored, "a change could not be undone, and stays pending"),
+            more => first.recast(
+                ErrorKind::Unrestored,
+                format_args!("this change and {more} more could not be undone, and stay pending"),
+            ),
+        };
+        for Stuck { path, cause, .. } in self.stuck.iter().skip(1).take(MOST_NAMED) {
+            error = error.followed_by(format_args!("{path:?}: {cause}"));
+        }
+        if self.stuck.iter().any(|stuck| stuck.remedy == Remedy::SetAside) {
+            error = error.followed_by(
+                "set_aside, or `rescind recover --set-aside`, keeps what is in the way and finishes the undo",
+            );
+        }
+        Err(error)
+    }
+
+    /// Replaces the list in the hold, or adds to it. The caller has the chain's lease.
+    pub fn write(&self, root: &Root, xid: u64, adds: bool) -> Io<()> {
+        if !self.any() {
+            let forget = |hold: File| root.disk.change(hold.fd, hold::STUCK, Change::Unlink);
+            return if adds { Ok(()) } else { hold::directory(root, xid).and_then(forget) };
+        }
+        let hold = hold::make_directory(root, xid)?;
+        let file = File::open(&root.disk, hold.fd, hold::STUCK, Open::Create)?;
+        let mut offset = if adds { file.size_bytes()? } else { file.set_size(0).map(|()| 0)? };
+        for Stuck { path, cause, remedy, .. } in &self.stuck {
+            let path = path.as_os_str().as_bytes();
+            let entry = [&[*remedy as u8][..], path, b"\0", cause.as_bytes(), b"\0"].concat();
+            file.write(offset, &entry)?;
+            offset += entry.len() as u64;
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn exists(root: &Root, xid: u64) -> bool {

@@ -71,10 +71,7 @@ impl Store {
     pub fn set_aside(&self) -> Result<()> {
         let site = self.pieces().site()?;
         for xid in site.root.store.aborted()? {
-            match undoer::whole_pass(site, xid, 1, &mut Policy::SetAside) {
-                Err(error) if error.kind() != ErrorKind::Unrestored => return Err(error),
-                _ => {}
-            }
+            undoer::try_pass(site, xid, &mut Policy::SetAside)?;
         }
         self.drain()
     }

@@ -164,6 +164,16 @@ impl<'a> Inverse<'a> {
         self.identities().first().is_some_and(|identity| identity.is_directory)
     }
 
+    /// Whether it stands for the newer records beneath a directory, or on the pages of a file.
+    pub fn is_share(&self) -> bool {
+        matches!(self, Self::Share(_) | Self::Paged(Paged { part: Part::Share | Part::Duty, .. }))
+    }
+
+    /// The key of its file, if that is paged.
+    pub fn paged_file(&self) -> Option<u64> {
+        if let Self::Paged(paged) = self { Some(paged.file_key) } else { None }
+    }
+
     /// Whether another record on the same key, or beneath it, must wait until this one is durable.
     pub fn needs_order(&self) -> bool {
         match self {

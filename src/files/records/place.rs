@@ -61,6 +61,11 @@ impl<'a> Place<'a> {
     pub fn is_in_hold(&self) -> bool {
         self.path.strip_prefix(DIRECTORY.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"))
     }
+
+    /// An empty `top` is the root.
+    pub fn is_at_or_beneath(&self, top: &[u8]) -> bool {
+        top.is_empty() || matches!(self.path.strip_prefix(top), Some([] | [b'/', ..]))
+    }
 }
 
 /// Whether a path that was read back is only names, and so cannot lead outside the root.

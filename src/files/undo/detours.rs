@@ -17,7 +17,7 @@ use crate::files::paths::directories::{Directories, Redirect};
 use crate::files::records::inverse::{Identity, Inverse, Place};
 use crate::files::records::payload;
 use crate::files::root::Root;
-use crate::os::disk::{Change, Errno, Io, Open, Stat};
+use crate::os::disk::{Change, Errno, Fd, Io, Open, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 
@@ -159,15 +159,14 @@ impl Detours {
         &self,
         root: &Root,
         (xid, position): (u64, u64),
-        directories: &mut Directories,
+        parent: Fd,
         place: &Place<'_>,
     ) -> Result<()> {
         let (hold, name) =
             (hold::make_directory(root, xid).map_err(failed)?, name_of_made(position));
         root.sync(inventory::write_empty(root, (hold.fd, &name), place.path)?.fd)?;
         self.add(root, xid, position, Identity::default())?;
-        let (parent, made) = directories.reach(root, place).map_err(failed)?;
-        let moved = Change::MoveFrom(parent.fd, made);
+        let moved = Change::MoveFrom(parent, place.split().1);
         root.disk.change(hold.fd, &[&name, UNDONE].concat(), moved).map_err(failed)
     }
 }

@@ -1,7 +1,9 @@
 //! Taking file operations back.
 
-mod abandon;
 pub(crate) mod detours;
+mod order;
 pub(crate) mod restore;
+mod restorer;
+mod round;
 pub(crate) mod settle;
 pub(crate) mod undoer;

@@ -157,16 +157,6 @@ pub(crate) fn restore(
     entries.iter().try_for_each(|entry| unsynced.add_directory(root, &entry.parent))
 }
 
-/// The file at a place, if it can be reached.
-pub(super) fn file_at(
-    root: &Root,
-    directories: &mut Directories,
-    place: &Place<'_>,
-) -> Option<(Stat, Identity)> {
-    let Entry { parent, name, stat, .. } = Entry::at(root, directories, place).ok()?;
-    stat.map(|stat| (stat, Identity::of(&*root.disk, parent.fd, name, &stat)))
-}
-
 /// Another program's work that an inverse could succeed without, or would destroy.
 pub(super) struct Obstacle<'a> {
     entry: Entry<'a>,

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::vec::Vec;
 
-use super::abandon::Abandoning;
 use super::undoer::{self, Policy};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
+use crate::files::kept::Keeper;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Found, Stop, plain, resolve};
@@ -58,16 +58,15 @@ pub(crate) fn settle_beneath(site: Site<'_>, found: &Found) -> Result<()> {
 pub(crate) fn abandon(site: Site<'_>, given: &[u8]) -> Result<Vec<PathBuf>> {
     let (top, mut records, mut kept) = (plain(site.root, given)?, 0, Vec::new());
     for xid in site.root.store.aborted()? {
-        let mut abandoning = Abandoning::beneath(site.root, xid, &top);
+        let mut policy =
+            Policy::Abandon { top: &top, keeper: Keeper::new(site.root, xid), records: 0 };
         // First without giving up, since space may come back only at the end of a pass.
-        for mut policy in [Policy::Report, Policy::Abandon(&mut abandoning)] {
-            match undoer::whole_pass(site, xid, 1, &mut policy) {
-                Err(error) if error.kind() != ErrorKind::Unrestored => return Err(error),
-                _ => {}
-            }
+        undoer::try_pass(site, xid, &mut Policy::Report)?;
+        undoer::try_pass(site, xid, &mut policy)?;
+        if let Policy::Abandon { keeper, records: given_up, .. } = policy {
+            records += given_up;
+            kept.extend(keeper.noted);
         }
-        records += abandoning.records;
-        kept.extend(abandoning.keeper.noted);
     }
     if records == 0 {
         return Err(Error::new(ErrorKind::NotFound, "no undo is failing there").in_file(given));
