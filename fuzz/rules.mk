@@ -15,7 +15,7 @@ test-fuzzers:
 fuzz: $(addprefix fuzz-,$(FUZZ_TARGETS))
 
 # A sequence of calls needs long inputs, which libFuzzer would otherwise take hours to reach.
-fuzz-c_calls fuzz-papers: FUZZ_FLAGS = -len_control=0 -max_len=2048
+fuzz-c_calls fuzz-side_files: FUZZ_FLAGS = -len_control=0 -max_len=2048
 # Its parser is C, whose only feedback is the values that it compares.
 fuzz-wal_records: FUZZ_FLAGS = -use_value_profile=1 -len_control=0 -max_len=512
 fuzz-%:

@@ -1,7 +1,7 @@
 //! The hold: where a transaction's removed and not yet placed files wait, in `.rescind`.
 //!
 //! The first few are named `hold-XID.N`, which spares a small transaction the sync of a new
-//! directory. The rest, and staged trees, are `hold-XID/N`. Other names there are the hold's papers.
+//! directory. The rest, and staged trees, are `hold-XID/N`. Other names there are side files.
 //! 1. An original leaves the hold only by being put back, or once no record can need it.
 //! 2. If the log may have lost records, an original that is left over is kept as `abandoned-XID-N`.
 
@@ -16,6 +16,7 @@ use super::kept;
 use super::paths::directories::{Directories, Directory};
 use super::records::inverse::Place;
 use super::root::Root;
+use super::side_file::SideFile;
 use super::unsynced::Unsynced;
 use super::walk::{self, delete};
 use crate::os::disk::{Change, Errno, Fd, Io, Open};
@@ -27,9 +28,6 @@ const PREFIX: &str = "hold-";
 const LOOSE: u64 = 4;
 const BALLAST: &str = "ballast";
 const DISTRUSTED: &str = "distrusted";
-/// In the directory.
-pub(crate) const DETOURS: &[u8] = b"detours";
-pub(crate) const STUCK: &[u8] = b"stuck";
 const BLOCK_BYTES: u64 = 4096;
 const SECTOR_BYTES: u64 = 512;
 
@@ -100,7 +98,6 @@ pub(crate) struct Hold {
     names_used: u64,
     directory: Option<Arc<Directory>>,
     has_ballast: bool,
-    touched_bytes: u64,
 }
 
 impl Hold {
@@ -143,12 +140,9 @@ impl Hold {
 
     /// Notes that the transaction itself changes a file, after it has published a tree. If the note
     /// is lost, a rollback only keeps that file needlessly.
-    pub fn note_touched(&mut self, root: &Root, inode: u64) {
+    pub fn note_touched(&self, root: &Root, inode: u64) {
         let Some(hold) = &self.directory else { return };
-        let file = File::open(&root.disk, hold.fd, TOUCHED, Open::Create);
-        if file.and_then(|file| file.write(self.touched_bytes, &inode.to_le_bytes())).is_ok() {
-            self.touched_bytes += 8;
-        }
+        let _ = SideFile::at(root, hold.fd, TOUCHED).append(&inode.to_le_bytes());
     }
 
     /// Takes back at once the space that a truncation has freed, for its undo to use. If another
@@ -259,20 +253,20 @@ fn empty_directory(
     with_trees: bool,
     dispose: impl Fn(Fd, &[u8]) -> Io<()>,
 ) -> Io<()> {
-    let (hold, mut papers) = (directory(root, xid)?, Vec::new());
+    let (hold, mut side_files) = (directory(root, xid)?, Vec::new());
     root.disk.list(hold.fd, b"", &mut |held| {
         crate::os::patience::working(1);
         if held.iter().all(u8::is_ascii_digit) {
             // One that stays makes the last call fail.
             let _ = dispose(hold.fd, held);
         } else {
-            papers.push(held.to_vec());
+            side_files.push(held.to_vec());
         }
         true
     })?;
-    let trees: Vec<_> = papers.extract_if(.., |name| name.ends_with(UNDONE)).collect();
+    let trees: Vec<_> = side_files.extract_if(.., |name| name.ends_with(UNDONE)).collect();
     if trees.is_empty() || (with_trees && inventory::sift_all(root, xid, hold.fd, &trees).is_ok()) {
-        papers.iter().for_each(|name| _ = root.disk.change(hold.fd, name, Change::Unlink));
+        side_files.iter().for_each(|name| _ = root.disk.change(hold.fd, name, Change::Unlink));
     }
     root.disk.change(root.home.0, directory_name(xid).as_bytes(), Change::RemoveDirectory)
 }

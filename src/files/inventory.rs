@@ -15,8 +15,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 use super::kept::{self, Keeper};
 use super::records::place::is_plain;
 use super::root::Root;
+use super::side_file::SideFile;
 use super::walk::{Visit, open_up, walk};
-use crate::os::disk::{Change, Errno, Fd, FileType, Io, Open, Stat};
+use crate::os::disk::{Change, Errno, Fd, FileType, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 use crate::os::memory;
@@ -113,11 +114,11 @@ fn write(
 ) -> Result<File> {
     let mut head = Head { checksum: 0, top, path_bytes: path.len() as u64 };
     head.checksum = checksum(&head, path, entries.as_bytes());
-    let start = [head.as_bytes(), path].concat();
-    let file =
-        File::open(&root.disk, hold, &[name, LIST].concat(), Open::Create).map_err(failed)?;
-    let written = file.write(0, &start).and(file.write(start.len() as u64, entries.as_bytes()));
-    written.map(|()| file).map_err(failed)
+    SideFile::at(root, hold, &[name, LIST].concat()).write(&[
+        head.as_bytes(),
+        path,
+        entries.as_bytes(),
+    ])
 }
 
 fn checksum(head: &Head, path: &[u8], entries: &[u8]) -> u64 {
@@ -144,26 +145,22 @@ impl<'b> Inventory<'b> {
     }
 }
 
-fn if_there<T: Default>(result: Io<T>) -> Result<T> {
-    match result {
-        Err(Errno::NOENT) => Ok(T::default()),
-        result => result.map_err(failed),
-    }
-}
-
 /// Sifts the trees with these names in a hold, and makes that durable.
 pub(crate) fn sift_all(root: &Root, xid: u64, hold: Fd, trees: &[Vec<u8>]) -> Result<()> {
     let _turn = root.store.turn_to_sift()?;
-    let touched = if_there(root.read_whole(hold, TOUCHED))?;
+    let touched = SideFile::at(root, hold, TOUCHED).read()?;
     let touched = touched.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
     let sifted = trees.iter().map(|tree| sift(root, xid, (hold, tree), &touched));
     sifted.fold(Ok(()), Result::and).and_then(|()| root.sync_directory(hold))
 }
 
 fn sift(root: &Root, xid: u64, (hold, name): (Fd, &[u8]), touched: &BTreeSet<u64>) -> Result<()> {
-    let Some(top) = if_there(root.disk.stat(hold, name).map(Some))? else { return Ok(()) };
+    let top = match root.disk.stat(hold, name) {
+        Err(Errno::NOENT) => return Ok(()),
+        top => top.map_err(failed)?,
+    };
     let list = [name.strip_suffix(UNDONE).unwrap_or(name), LIST].concat();
-    let bytes = if_there(root.read_whole(hold, &list))?;
+    let bytes = SideFile::at(root, hold, &list).read()?;
     let Some(inventory) = Inventory::parse(&bytes) else {
         return kept::keep_nameless(root, xid, hold, name).map_err(kept::failed);
     };

@@ -16,9 +16,9 @@ use super::pages::aside::{self, Aside};
 use super::paths::directories::{Directories, Directory};
 use super::records::place::{Place, is_plain};
 use super::root::Root;
+use super::side_file::SideFile;
 use crate::os::disk::{Change, Errno, Fd, Io, Open};
 use crate::os::error::{DIRECTORY, Doing, Error, Result, own_path};
-use crate::os::file::File;
 use crate::os::memory;
 
 const PREFIX: &str = "abandoned-";
@@ -145,9 +145,7 @@ impl<'r> Keeper<'r> {
         }
         let notes = root.own_directory(NOTES).map_err(failed)?;
         let name = format!("{}-{:016x}", self.xid, root.disk.random().map_err(failed)?);
-        let file = File::open(&root.disk, notes.fd, name.as_bytes(), Open::Create);
-        let file = file.and_then(|file| file.write(0, &note).map(|()| file)).map_err(failed)?;
-        [file.fd, notes.fd, root.home.0].into_iter().try_for_each(|fd| root.sync(fd))?;
+        SideFile::at(root, notes.fd, name.as_bytes()).write_durably(&[&note])?;
         self.noted.extend(new);
         Ok(())
     }
@@ -186,10 +184,8 @@ fn for_each_note(
         true
     });
     listed.doing("listing", NOTES)?;
-    names.iter().try_for_each(|name| match root.read_whole(notes.fd, name) {
-        Err(Errno::NOENT) => Ok(()),
-        note => visit(notes.fd, name, parse(&note.doing("reading", NOTES)?).collect()),
-    })
+    let read = |name| SideFile::at(root, notes.fd, name).read();
+    names.iter().try_for_each(|name| visit(notes.fd, name, parse(&read(name)?).collect()))
 }
 
 fn is_there(root: &Root, directories: &mut Directories, location: &Path) -> Result<bool> {

@@ -13,7 +13,6 @@ use crate::ErrorKind;
 use crate::os::disk::{Errno, FileType, Open};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
-use crate::os::memory;
 use crate::store::face::Writer;
 use crate::store::{Store, Task, Transaction};
 
@@ -47,10 +46,7 @@ fn read(files: &Files, path: &[u8]) -> Result<Vec<u8>> {
         return Err(Error::io(Errno::INVAL, "only a regular file can be read"));
     }
     let file = File::open(&root.disk, found.parent.fd, found.name(), Open::Read).map_err(failed)?;
-    let mut contents = memory::filled(0, file.size_bytes().map_err(failed)? as usize)?;
-    let count = file.read(0, &mut contents).map_err(failed)?;
-    contents.truncate(count);
-    Ok(contents)
+    file.read_all().map_err(failed)
 }
 
 /// File operations. The [module](crate::files) describes their paths and errors.

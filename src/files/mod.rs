@@ -35,6 +35,7 @@ mod paths;
 pub(crate) mod piece;
 mod records;
 mod root;
+mod side_file;
 mod stuck;
 mod trees;
 mod undo;

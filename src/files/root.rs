@@ -10,7 +10,6 @@ use super::pages::held::AllHeld;
 use crate::os::disk::{Change, Disk, Errno, Fd, Io, Open, Reach, Stat};
 use crate::os::error::{Doing, Error, Result};
 use crate::os::file::File;
-use crate::os::memory;
 use crate::store::face::Face;
 
 pub(crate) struct Root {
@@ -67,14 +66,6 @@ impl Root {
             }
             Err(errno) => Err(errno),
         }
-    }
-
-    pub fn read_whole(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>> {
-        let file = File::open(&self.disk, dir, name, Open::Read)?;
-        let mut bytes = memory::filled(0, file.size_bytes()? as usize).map_err(|_| Errno::NOMEM)?;
-        let count = file.read(0, &mut bytes)?;
-        bytes.truncate(count);
-        Ok(bytes)
     }
 
     /// Syncs at once, if the store's durability asks for it.

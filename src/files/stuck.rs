@@ -9,12 +9,14 @@ use std::vec::Vec;
 use super::hold;
 use super::kept::to_path;
 use super::root::Root;
+use super::side_file::SideFile;
 use crate::ErrorKind;
-use crate::os::disk::{Change, Errno, Io, Open};
+use crate::os::disk::{Change, Errno, Io};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 use crate::os::memory;
 
+const NAME: &[u8] = b"stuck";
 /// An error names this many stuck paths beside its own.
 const MOST_NAMED: usize = 8;
 
@@ -52,10 +54,6 @@ pub(crate) struct Failures {
     lacks_space: bool,
 }
 
-pub(crate) fn is_lack_of_space(error: &Error) -> bool {
-    error.is(Errno::NOSPC) || error.is(Errno::DQUOT)
-}
-
 impl Failures {
     pub fn any(&self) -> bool {
         self.first.is_some()
@@ -71,7 +69,7 @@ impl Failures {
         let path = error.path().map_or_else(|| to_path(path), Into::into);
         memory::grow(&mut self.stuck, 1)?;
         self.stuck.push(Stuck { xid, path, cause: error.cause(), remedy });
-        self.lacks_space |= is_lack_of_space(&error);
+        self.lacks_space |= error.is_lack_of_space();
         self.first.get_or_insert(error);
         Ok(())
     }
@@ -100,32 +98,31 @@ impl Failures {
     /// Replaces the list in the hold, or adds to it. The caller has the chain's lease.
     pub fn write(&self, root: &Root, xid: u64, adds: bool) -> Io<()> {
         if !self.any() {
-            let forget = |hold: File| root.disk.change(hold.fd, hold::STUCK, Change::Unlink);
+            let forget = |hold: File| root.disk.change(hold.fd, NAME, Change::Unlink);
             return if adds { Ok(()) } else { hold::directory(root, xid).and_then(forget) };
         }
-        let hold = hold::make_directory(root, xid)?;
-        let file = File::open(&root.disk, hold.fd, hold::STUCK, Open::Create)?;
-        let mut offset = if adds { file.size_bytes()? } else { file.set_size(0).map(|()| 0)? };
+        let (hold, mut list) = (hold::make_directory(root, xid)?, Vec::new());
         for Stuck { path, cause, remedy, .. } in &self.stuck {
             let path = path.as_os_str().as_bytes();
-            let entry = [&[*remedy as u8][..], path, b"\0", cause.as_bytes(), b"\0"].concat();
-            file.write(offset, &entry)?;
-            offset += entry.len() as u64;
+            memory::grow(&mut list, path.len() + cause.len() + 3).map_err(|_| Errno::NOMEM)?;
+            list.extend([&[*remedy as u8][..], path, b"\0", cause.as_bytes(), b"\0"].concat());
         }
-        Ok(())
+        let file = SideFile::at(root, hold.fd, NAME);
+        // With no room for a new list, even an empty file says that the transaction is stuck.
+        if adds || file.write(&[&list]).is_err() { file.append(&list) } else { Ok(()) }
     }
 }
 
 pub(crate) fn exists(root: &Root, xid: u64) -> bool {
-    hold::directory(root, xid).and_then(|hold| root.disk.stat(hold.fd, hold::STUCK)).is_ok()
+    hold::directory(root, xid).and_then(|hold| root.disk.stat(hold.fd, NAME)).is_ok()
 }
 
 /// By path, with the first cause that each met.
 pub(crate) fn read(root: &Root, xid: u64) -> Result<Vec<Stuck>> {
-    let read = hold::directory(root, xid).and_then(|hold| root.read_whole(hold.fd, hold::STUCK));
-    let bytes = match read {
+    let bytes = match hold::directory(root, xid) {
         Err(Errno::NOENT) => Vec::new(),
-        read => read.map_err(|errno| Error::io(errno, "reading the stuck paths"))?,
+        Err(errno) => return Err(Error::io(errno, "reading the stuck paths")),
+        Ok(hold) => SideFile::at(root, hold.fd, NAME).read()?,
     };
     let mut fields = bytes.split(|&byte| byte == 0);
     let entries = std::iter::from_fn(|| {

@@ -60,6 +60,11 @@ impl Error {
         self.0.errno == Some(errno.raw_os_error())
     }
 
+    /// A write found no room. A sync that fails for the same cause is another matter.
+    pub(crate) fn is_lack_of_space(&self) -> bool {
+        self.kind() != ErrorKind::OutcomeUnknown && (self.is(Errno::NOSPC) || self.is(Errno::DQUOT))
+    }
+
     pub(crate) fn with_errno(mut self, errno: Errno) -> Self {
         self.0.errno = Some(errno.raw_os_error());
         self

@@ -2,8 +2,10 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::vec::Vec;
 
 use super::disk::{Disk, Errno, Fd, Io, Open};
+use super::memory;
 
 /// An open descriptor.
 pub(crate) struct File {
@@ -26,6 +28,13 @@ impl File {
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Io<usize> {
         self.disk.read(self.fd, offset, into)
+    }
+
+    pub fn read_all(&self) -> Io<Vec<u8>> {
+        let mut bytes = memory::filled(0, self.size_bytes()? as usize).map_err(|_| Errno::NOMEM)?;
+        let count = self.read(0, &mut bytes)?;
+        bytes.truncate(count);
+        Ok(bytes)
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Io<()> {

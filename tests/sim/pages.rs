@@ -60,8 +60,8 @@ fn on_disk(sim: &Sim) -> Vec<u8> {
 }
 
 fn trace(what: std::fmt::Arguments<'_>) {
-    if std::env::var_os("RESCIND_TRACE").is_some() {
-        eprintln!("{what}");
+    if crate::is_tracing() {
+        println!("[pages] {what}");
     }
 }
 

@@ -80,8 +80,13 @@ fn a_detour_that_was_never_synced_is_not_relied_on() -> Result<()> {
     let settle = |_| interrupted(&sim.synced(), |sim| POWER.open(sim)?.settle("file"));
     let machines: Vec<_> = (0..6).flat_map(settle).filter(has_detours).collect();
     assert!(!machines.is_empty());
-    for sim in machines {
-        POWER.open(&sim)?.step(3)?;
+    for (sim, is_full) in machines.iter().flat_map(|sim| [(sim, false), (sim, true)]) {
+        let sim = sim.after(Crash::Kill);
+        let store = POWER.open(&sim)?;
+        let used_bytes = sim.state().used_bytes();
+        sim.state().plan.capacity_bytes = is_full.then_some(used_bytes);
+        store.step(3)?;
+        drop(store);
         (0..4).for_each(|_| assert_rolls_back(POWER, &sim.after(Crash::PowerCut), &before));
     }
     Ok(())
@@ -92,16 +97,11 @@ fn a_detour_that_was_never_synced_is_not_relied_on() -> Result<()> {
 fn a_copy_is_known_for_one_however_the_first_open_ended() {
     let (sim, before) = scene();
     let remove = |sim: &Sim| POWER.open(sim)?.begin()?.unlink("file");
-    fail_in_turn(
-        &sim,
-        1,
-        |sim| POWER.open(sim).map(drop),
-        |sim, _| {
-            for sim in crashed(sim, &[Crash::PowerCut; 4], remove) {
-                assert_rolls_back(POWER, &sim.copied(), &before);
-            }
-        },
-    );
+    for sim in interrupted(&sim, |sim| POWER.open(sim).map(drop)) {
+        for sim in crashed(&sim, &[Crash::PowerCut; 4], remove) {
+            assert_rolls_back(POWER, &sim.copied(), &before);
+        }
+    }
 }
 
 #[test]

@@ -16,14 +16,13 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::translate::{Translation, translate};
 use crate::files::records::inverse::Identity;
 use crate::files::root::Root;
-use crate::os::disk::{Change, Fd, Open};
+use crate::files::side_file::SideFile;
+use crate::os::disk::{Change, Open};
 use crate::os::error::{Doing, Result};
-use crate::os::file::File;
 use crate::os::memory;
 use crate::store::face::Owner;
 
 const PREFIX: &str = "origin-";
-const SCRATCH: &str = "origin.new";
 /// Seeds the checksum. Change it with `Translation`, and older files are made again.
 const LAYOUT: u64 = 1;
 
@@ -111,24 +110,14 @@ fn read_or_translate(root: &Root) -> Result<Vec<Translation>> {
         Some(named) if named.is(&here) => own = Some(name_of(&named)),
         named => former.extend(named.as_ref().map(name_of)),
     })?;
-    let records = match &own {
-        Some(name) => match read(root, name)? {
-            Some(records) if former.is_empty() => return Ok(records),
-            Some(records) => records,
-            None => write(root, name, Change::ExchangeWith)?,
-        },
+    let (is_named, name) = (own.is_some(), own.unwrap_or_else(|| name_of(&here)));
+    let file = SideFile::at(root, root.home.0, name.as_bytes());
+    let records = match if is_named { read(root, &file)? } else { None } {
+        Some(records) => records,
         // The store is new. Or with no sign of a copy, a file that differs may be another program's.
-        None if former.is_empty() => {
-            root.store.home().file(&name_of(&here), Open::Create).map(|_| Vec::new())?
-        }
-        None => write(root, &name_of(&here), Change::MoveFrom)?,
+        None if !is_named && former.is_empty() => write(&file, Vec::new())?,
+        None => write(&file, translate(root)?)?,
     };
-    root.sync(root.home.0).inspect_err(|_| {
-        // No later sync can be trusted to keep a new name, so the next to come makes it again.
-        if own.is_none() {
-            let _ = root.disk.change(root.home.0, name_of(&here).as_bytes(), Change::Unlink);
-        }
-    })?;
     for name in former {
         root.disk.change(root.home.0, name.as_bytes(), Change::Unlink).doing("removing", &name)?;
     }
@@ -153,45 +142,30 @@ fn identity_in(name: &[u8]) -> Option<Identity> {
 }
 
 /// `None` if the file is damaged or has another layout. Empties it once its transactions have ended.
-fn read(root: &Root, name: &str) -> Result<Option<Vec<Translation>>> {
-    let (disk, home) = (&root.disk, root.home.0);
-    let size_bytes = disk.stat(home, name.as_bytes()).doing("reading", name)?.size_bytes as usize;
-    if size_bytes == 0 {
-        return Ok(Some(Vec::new()));
-    }
-    let file = File::open(disk, home, name.as_bytes(), Open::ReadWrite).doing("opening", name)?;
+fn read(root: &Root, file: &SideFile<'_>) -> Result<Option<Vec<Translation>>> {
+    let bytes = file.read_durably()?;
+    let Some((checksum, rest)) = bytes.split_first_chunk() else {
+        return Ok(bytes.is_empty().then(Vec::new));
+    };
     let mut records =
-        memory::filled(Translation::new_zeroed(), size_bytes / size_of::<Translation>())?;
-    let mut checksum = 0u64;
-    disk.read(file.fd, 0, checksum.as_mut_bytes()).doing("reading", name)?;
-    disk.read(file.fd, 8, records.as_mut_bytes()).doing("reading", name)?;
-    if checksum != xxh3_64_with_seed(records.as_bytes(), LAYOUT) {
+        memory::filled(Translation::new_zeroed(), rest.len() / size_of::<Translation>())?;
+    if *checksum != checksum_of(rest) || rest.write_to(records.as_mut_bytes()).is_err() {
         return Ok(None);
     }
     let mut unfinished = root.store.unfinished()?;
     unfinished.sort_unstable();
     records.retain(|record| unfinished.binary_search(&record.xid).is_ok());
     if records.is_empty() {
-        disk.set_size(file.fd, 0).doing("emptying", name)?;
+        let _ = file.open(Open::Write).and_then(|file| file.set_size(0));
     }
     Ok(Some(records))
 }
 
-/// Translates the records, and has `put` give their file its name.
-fn write(
-    root: &Root,
-    name: &str,
-    put: fn(Fd, &'static [u8]) -> Change<'static>,
-) -> Result<Vec<Translation>> {
-    let (disk, home, records) = (&root.disk, root.home.0, translate(root)?);
-    let file = File::open(disk, home, SCRATCH.as_bytes(), Open::Create).doing("making", SCRATCH)?;
-    disk.set_size(file.fd, 0).doing("emptying", SCRATCH)?;
-    if !records.is_empty() {
-        let checksum = xxh3_64_with_seed(records.as_bytes(), LAYOUT);
-        disk.write(file.fd, 0, checksum.as_bytes()).doing("writing", SCRATCH)?;
-        disk.write(file.fd, 8, records.as_bytes()).doing("writing", SCRATCH)?;
-    }
-    root.sync(file.fd)?;
-    disk.change(home, name.as_bytes(), put(home, SCRATCH.as_bytes())).doing("making", name)?;
-    Ok(records)
+fn checksum_of(records: &[u8]) -> [u8; 8] {
+    xxh3_64_with_seed(records, LAYOUT).to_le_bytes()
+}
+
+fn write(file: &SideFile<'_>, records: Vec<Translation>) -> Result<Vec<Translation>> {
+    let parts = [&checksum_of(records.as_bytes()), records.as_bytes()];
+    file.write_durably(if records.is_empty() { &[] } else { &parts }).map(|()| records)
 }

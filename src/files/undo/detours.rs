@@ -11,16 +11,17 @@ use std::vec::Vec;
 use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::files::hold::{self, DETOURS};
+use crate::files::hold;
 use crate::files::inventory::{self, UNDONE};
 use crate::files::paths::directories::{Directories, Redirect};
 use crate::files::records::inverse::{Identity, Inverse, Place};
 use crate::files::records::payload;
 use crate::files::root::Root;
-use crate::os::disk::{Change, Errno, Fd, Io, Open, Stat};
+use crate::files::side_file::SideFile;
+use crate::os::disk::{Change, Errno, Fd, Io, Stat};
 use crate::os::error::{Error, Result};
-use crate::os::file::File;
 
+const NAME: &[u8] = b"detours";
 /// Each costs every later settle of the chain a record read.
 const MOST: usize = 64;
 
@@ -45,15 +46,12 @@ enum Way {
 pub(crate) struct Detours {
     /// Newest first.
     taken: Vec<Detour>,
-    entries: usize,
+    /// As they are in the file.
+    entries: Vec<Entry>,
 }
 
 fn failed(errno: Errno) -> Error {
     Error::io(errno, "keeping track of a detour")
-}
-
-fn sync(root: &Root, hold: &File, detours: &File) -> Result<()> {
-    [detours.fd, hold.fd, root.home.0].into_iter().try_for_each(|fd| root.sync(fd))
 }
 
 /// The name in the hold of a directory that `mkdir` made.
@@ -64,15 +62,13 @@ fn name_of_made(position: u64) -> Vec<u8> {
 impl Detours {
     /// Those of a chain with this head.
     pub fn load(root: &Root, xid: u64, head: u64) -> Result<Self> {
-        let read = hold::directory(root, xid).and_then(|hold| root.read_whole(hold.fd, DETOURS));
-        let bytes = match read {
+        let bytes = match hold::directory(root, xid) {
             Err(Errno::NOENT) => return Ok(Self::default()),
-            read => read.map_err(failed)?,
+            hold => SideFile::at(root, hold.map_err(failed)?.fd, NAME).read_durably()?,
         };
-        let entries = bytes.chunks(size_of::<Entry>()).take(MOST);
-        let (mut detours, mut buffer) =
-            (Self { taken: Vec::new(), entries: entries.len() }, Vec::new());
-        for entry in entries.filter_map(|entry| Entry::read_from_bytes(entry).ok()) {
+        let (mut detours, mut buffer) = (Self::default(), Vec::new());
+        for entry in bytes.chunks(size_of::<Entry>()).take(MOST).flat_map(Entry::read_from_bytes) {
+            detours.entries.push(entry);
             let [position, inode, born, generation, checksum] = entry;
             if checksum != xxh3_64(entry[..4].as_bytes()) || position > head {
                 continue;
@@ -95,7 +91,7 @@ impl Detours {
     }
 
     pub fn is_full(&self) -> bool {
-        self.entries >= MOST
+        self.entries.len() >= MOST
     }
 
     /// Where the directories that a record's paths go through are now.
@@ -130,33 +126,18 @@ impl Detours {
     }
 
     /// Writes one down. Load them again once it has been taken.
-    pub fn add(&self, root: &Root, xid: u64, position: u64, last: Identity) -> Result<()> {
+    pub fn add(mut self, root: &Root, xid: u64, position: u64, last: Identity) -> Result<()> {
         let hold = hold::make_directory(root, xid).map_err(failed)?;
         let [inode, born, generation] = last.numbers();
         let mut entry: Entry = [position, inode, born, generation, 0];
         entry[4] = xxh3_64(entry[..4].as_bytes());
-        let file = File::open(&root.disk, hold.fd, DETOURS, Open::Create).map_err(failed)?;
-        let end = (self.entries * size_of::<Entry>()) as u64;
-        file.write(end, entry.as_bytes()).map_err(failed)?;
-        sync(root, &hold, &file).inspect_err(|_| {
-            // It would stay in the cache, for others to trust, and never reach the disk.
-            let _ = match end {
-                0 => root.disk.change(hold.fd, DETOURS, Change::Unlink),
-                _ => file.set_size(end),
-            };
-        })
-    }
-
-    /// Whoever wrote them down may have died before its syncs.
-    pub fn make_durable(root: &Root, xid: u64) -> Result<()> {
-        let hold = hold::make_directory(root, xid).map_err(failed)?;
-        let file = File::open(&root.disk, hold.fd, DETOURS, Open::Read).map_err(failed)?;
-        sync(root, &hold, &file)
+        self.entries.push(entry);
+        SideFile::at(root, hold.fd, NAME).write_durably(&[self.entries.as_bytes()])
     }
 
     /// Writes down the detour of a directory that `mkdir` made, and moves it to the hold.
     pub fn take_made(
-        &self,
+        self,
         root: &Root,
         (xid, position): (u64, u64),
         parent: Fd,

@@ -18,7 +18,7 @@ use crate::files::kept::Keeper;
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse};
 use crate::files::records::payload::{self, HAS_BALLAST, IN_STAGED_TREE};
-use crate::files::stuck::{self, Failures, Remedy, is_lack_of_space};
+use crate::files::stuck::{self, Failures, Remedy};
 use crate::files::unsynced::BULK;
 use crate::os::error::{Error, Result};
 use crate::os::patience;
@@ -157,7 +157,6 @@ struct Undoer<'u> {
     failures: Failures,
     /// Loaded with the first record, and again after each that is added.
     detours: Option<Detours>,
-    has_durable_detours: bool,
 }
 
 /// Whether a shortcut succeeded. The long way is still open, unless a sync has failed.
@@ -182,18 +181,7 @@ impl<'u> Undoer<'u> {
         let (round, waiting, failures, detours) = Default::default();
         let (reader, restorer) =
             (site.root.store.reader(lease.xid()), Restorer::new(site, lease.xid()));
-        Self {
-            site,
-            lease,
-            need,
-            reader,
-            restorer,
-            round,
-            waiting,
-            failures,
-            detours,
-            has_durable_detours: !site.root.is_power,
-        }
+        Self { site, lease, need, reader, restorer, round, waiting, failures, detours }
     }
 
     /// Gives up the lease, and removes the hold if that was the last record.
@@ -407,7 +395,6 @@ impl<'u> Undoer<'u> {
         {
             self.mark()?;
             let added = self.detours.take().unwrap_or_default().add(root, xid, position, there);
-            self.has_durable_detours |= added.is_ok();
             return unless_fatal(added);
         }
         let key = last_key.filter(|_| last > next).unwrap_or(next_key);
@@ -436,12 +423,6 @@ impl<'u> Undoer<'u> {
     ) -> Result<bool> {
         patience::working(1);
         let is_void = self.detours()?.voids(record.position(), inverse);
-        if !self.has_durable_detours
-            && (is_void || self.detours()?.last_replacement(record.position()).is_some())
-        {
-            Detours::make_durable(self.site.root, self.lease.xid())?;
-            self.has_durable_detours = true;
-        }
         let footprint = order::footprint(record, inverse, is_void);
         if !self.round.admits(&self.lease, &footprint) {
             self.mark()?;
@@ -518,10 +499,10 @@ impl<'u> Undoer<'u> {
         let attempt =
             |this: &mut Self| this.restorer.apply(record, inverse, this.lease.is_aborted());
         let mut restored = attempt(self);
-        if restored.as_ref().is_err_and(is_lack_of_space) {
+        if restored.as_ref().is_err_and(Error::is_lack_of_space) {
             restored = self.mark().map(|()| attempt(self))?;
         }
-        if restored.as_ref().is_err_and(is_lack_of_space) {
+        if restored.as_ref().is_err_and(Error::is_lack_of_space) {
             hold::drop_ballast(root, xid, u64::MAX);
             if self.detours()?.is_empty() {
                 hold::sift(root, xid);

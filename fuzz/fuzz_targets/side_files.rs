@@ -28,23 +28,24 @@ fn work(store: &Store, root: &Path) -> Result<()> {
     Ok(())
 }
 
-fn papers(root: &Path) -> Vec<PathBuf> {
+fn side_files(root: &Path) -> Vec<PathBuf> {
     let list = |directory: &Path| directory.read_dir().into_iter().flatten().flatten();
     let found = list(&root.join(".rescind")).flat_map(|entry| list(&entry.path()));
-    let mut papers: Vec<_> = found.map(|entry| entry.path()).collect();
-    papers.retain(|path| path.metadata().is_ok_and(|found| found.is_file() && found.len() >= 8));
-    papers.sort();
-    papers
+    let mut side_files: Vec<_> = found.map(|entry| entry.path()).collect();
+    side_files
+        .retain(|path| path.metadata().is_ok_and(|found| found.is_file() && found.len() >= 8));
+    side_files.sort();
+    side_files
 }
 
 /// Gives an inventory, or each detour, the checksum that it should have.
-fn mend(paper: &Path, bytes: &mut [u8]) {
-    if paper.ends_with("detours") {
+fn mend(file: &Path, bytes: &mut [u8]) {
+    if file.ends_with("detours") {
         for entry in bytes.chunks_exact_mut(40) {
             let sum = xxh3_64(&entry[..32]);
             entry[32..].copy_from_slice(&sum.to_le_bytes());
         }
-    } else if paper.extension().is_some_and(|extension| extension == "list")
+    } else if file.extension().is_some_and(|extension| extension == "list")
         && let Some((path, entries)) = bytes[32..].split_at_checked(number::<8>(bytes, 24) as usize)
     {
         let sum = xxh3_64_with_seed(entries, xxh3_64_with_seed(path, xxh3_64(&bytes[8..32])));
@@ -66,15 +67,15 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let store = rescind::open(&root, options.geometry(geometry)).unwrap();
     work(&store, &root).unwrap();
-    let papers = papers(&root);
-    let paper = &papers[usize::from(*which) % papers.len()];
-    let mut bytes = fs::read(paper).unwrap();
+    let side_files = side_files(&root);
+    let file = &side_files[usize::from(*which) % side_files.len()];
+    let mut bytes = fs::read(file).unwrap();
     edit(&mut bytes, edits);
     if how & 1 == 0 {
-        mend(paper, &mut bytes);
+        mend(file, &mut bytes);
     }
     bytes.truncate(bytes.len().saturating_sub(usize::from(how >> 1).saturating_sub(64)));
-    fs::write(paper, bytes).unwrap();
+    fs::write(file, bytes).unwrap();
     let _ = (store.stuck(), store.settle("made"), store.set_aside(), store.put_back("."));
     assert_eq!(outside.path().read_dir().unwrap().count(), 1);
 });

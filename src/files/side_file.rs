@@ -1,0 +1,114 @@
+//! Side files: the small files in `.rescind` that help undo, such as detours and inventories.
+//! 1. One is replaced in a single step, so a reader finds all of the old or all of the new.
+//! 2. Once it is durable it gets the sticky bit, which means nothing else on a file.
+//! 3. Without that bit its writer may have died before a sync, or met a sync that failed. Whoever
+//!    needs it to last then writes it again before believing it.
+
+use std::vec::Vec;
+
+use super::root::Root;
+use crate::os::disk::{Change, Errno, Fd, Io, Open};
+use crate::os::error::{Error, Result};
+use crate::os::file::File;
+
+const DURABLE: u32 = 0o1000;
+
+/// It has one writer at a time, and lies in `.rescind` or in a directory there.
+pub(crate) struct SideFile<'a> {
+    root: &'a Root,
+    dir: Fd,
+    name: &'a [u8],
+}
+
+fn failed(errno: Errno) -> Error {
+    Error::io(errno, "using a side file in .rescind")
+}
+
+impl<'a> SideFile<'a> {
+    pub fn at(root: &'a Root, dir: Fd, name: &'a [u8]) -> Self {
+        Self { root, dir, name }
+    }
+
+    pub fn open(&self, how: Open) -> Io<File> {
+        File::open(&self.root.disk, self.dir, self.name, how)
+    }
+
+    /// A missing file is empty.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        match self.open(Open::Read) {
+            Err(Errno::NOENT) => Ok(Vec::new()),
+            file => file.and_then(|file| file.read_all()).map_err(failed),
+        }
+    }
+
+    /// Gives only what a power cut cannot take back.
+    pub fn read_durably(&self) -> Result<Vec<u8>> {
+        let stat = match self.root.disk.stat(self.dir, self.name) {
+            Err(Errno::NOENT) => return Ok(Vec::new()),
+            stat => stat.map_err(failed)?,
+        };
+        let bytes = if stat.size_bytes == 0 { Vec::new() } else { self.read()? };
+        if self.root.is_power && stat.mode & DURABLE == 0 {
+            match self.write_durably(&[&bytes]) {
+                // Undo must go on with a full disk, and the same bytes can go where they are.
+                Err(error) if error.is_lack_of_space() => {
+                    let file = self.open(Open::Write).map_err(failed)?;
+                    file.write(0, &bytes).map_err(failed)?;
+                    self.root.sync(file.fd).and_then(|()| self.sync_name(&file))?
+                }
+                written => written?,
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// For a list whose end may be lost. It is not synced.
+    pub fn append(&self, bytes: &[u8]) -> Io<()> {
+        let file = self.open(Open::Create)?;
+        let end = file.size_bytes()?;
+        file.write(end, bytes).inspect_err(|_| _ = file.set_size(end))
+    }
+
+    /// It is not yet synced.
+    pub fn write(&self, parts: &[&[u8]]) -> Result<File> {
+        self.replace(parts, false)
+    }
+
+    pub fn write_durably(&self, parts: &[&[u8]]) -> Result<()> {
+        self.sync_name(&self.replace(parts, parts.iter().any(|part| !part.is_empty()))?)
+    }
+
+    fn replace(&self, parts: &[&[u8]], syncs: bool) -> Result<File> {
+        let (&Self { root, dir, name }, new) = (self, [self.name, b".new"].concat());
+        // One that is left over may be the last durable version, so it is never written to.
+        let discard = || root.disk.change(dir, &new, Change::Unlink);
+        discard()
+            .or_else(|errno| if errno == Errno::NOENT { Ok(()) } else { Err(failed(errno)) })?;
+        let file = File::open(&root.disk, dir, &new, Open::Create).map_err(failed)?;
+        let write = |end, part: &&[u8]| file.write(end, part).map(|()| end + part.len() as u64);
+        let placed = parts.iter().try_fold(0, write).map_err(failed).and_then(|_| {
+            if syncs {
+                root.sync(file.fd)?;
+            }
+            match root.disk.change(dir, name, Change::MoveFrom(dir, &new)) {
+                Err(Errno::EXIST) => root.disk.change(dir, name, Change::ExchangeWith(dir, &new)),
+                moved => moved,
+            }
+            .map_err(failed)
+        });
+        let _ = discard();
+        placed.map(|()| file)
+    }
+
+    fn sync_name(&self, file: &File) -> Result<()> {
+        let root = self.root;
+        if self.dir != root.home.0 {
+            root.sync_directory(self.dir)?;
+        }
+        root.sync(root.home.0)?;
+        // If this fails or is lost, the file is only written once more.
+        let _ =
+            root.is_power.then(|| root.disk.change(file.fd, b"", Change::Mode(DURABLE | 0o600)));
+        Ok(())
+    }
+}
