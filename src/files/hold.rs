@@ -19,7 +19,7 @@ use super::root::Root;
 use super::side_file::SideFile;
 use super::unsynced::Unsynced;
 use super::walk::{self, delete};
-use crate::os::disk::{Change, Errno, Fd, Io, Open};
+use crate::os::disk::{Change, Errno, Fd, Io, Open, if_there};
 use crate::os::error::{DIRECTORY, Doing, Result, own_path};
 use crate::os::file::File;
 use crate::os::home::Home;
@@ -226,22 +226,18 @@ pub(super) fn remove_quickly(root: &Root, xid: u64) {
 /// Says whether all is gone.
 fn clear(root: &Root, xid: u64, has_committed: bool, with_trees: bool) -> bool {
     let (home, distrusted) = (root.home.0, loose(xid, DISTRUSTED));
-    let is_distrusted = match root.disk.stat(home, distrusted.as_bytes()) {
-        Ok(_) => true,
-        Err(Errno::NOENT) => false,
-        Err(_) => return false,
-    };
-    let dispose = |dir, name: &[u8]| match is_distrusted && !has_committed {
+    let Ok(mark) = if_there(root.disk.stat(home, distrusted.as_bytes())) else { return false };
+    let dispose = |dir, name: &[u8]| match mark.is_some() && !has_committed {
         true => kept::keep_nameless(root, xid, dir, name),
         false if with_trees => delete(root, dir, name),
         false => root.disk.change(dir, name, Change::Unlink),
     };
-    let is_gone = |removed: Io<()>| matches!(removed, Ok(()) | Err(Errno::NOENT));
+    let is_gone = |removed| if_there(removed).is_ok();
     let left =
         (1..=LOOSE).filter(|number| !is_gone(dispose(home, loose(xid, number).as_bytes()))).count();
     let _ = delete(root, home, loose(xid, BALLAST).as_bytes());
     let is_empty = is_gone(empty_directory(root, xid, with_trees, dispose)) && left == 0;
-    if is_empty && is_distrusted {
+    if is_empty && mark.is_some() {
         let _ = delete(root, home, distrusted.as_bytes());
     }
     is_empty
@@ -273,11 +269,9 @@ fn empty_directory(
 
 /// Gives back the space of the trees that a transaction has taken back so far. It has no detours.
 pub(super) fn sift(root: &Root, xid: u64) {
-    let (Ok(hold), mut trees) = (directory(root, xid), Vec::new()) else { return };
-    let _ = root.disk.list(hold.fd, b"", &mut |held| {
-        trees.extend(held.ends_with(UNDONE).then(|| held.to_vec()));
-        true
-    });
+    let Ok(hold) = directory(root, xid) else { return };
+    let mut trees = hold.names().unwrap_or_default();
+    trees.retain(|name| name.ends_with(UNDONE));
     if !trees.is_empty() {
         let _ = inventory::sift_all(root, xid, hold.fd, &trees);
     }

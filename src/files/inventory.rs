@@ -17,7 +17,7 @@ use super::records::place::is_plain;
 use super::root::Root;
 use super::side_file::SideFile;
 use super::walk::{Visit, open_up, walk};
-use crate::os::disk::{Change, Errno, Fd, FileType, Stat};
+use crate::os::disk::{Change, Errno, Fd, FileType, Stat, if_there};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 use crate::os::memory;
@@ -155,10 +155,7 @@ pub(crate) fn sift_all(root: &Root, xid: u64, hold: Fd, trees: &[Vec<u8>]) -> Re
 }
 
 fn sift(root: &Root, xid: u64, (hold, name): (Fd, &[u8]), touched: &BTreeSet<u64>) -> Result<()> {
-    let top = match root.disk.stat(hold, name) {
-        Err(Errno::NOENT) => return Ok(()),
-        top => top.map_err(failed)?,
-    };
+    let Some(top) = if_there(root.disk.stat(hold, name)).map_err(failed)? else { return Ok(()) };
     let list = [name.strip_suffix(UNDONE).unwrap_or(name), LIST].concat();
     let bytes = SideFile::at(root, hold, &list).read()?;
     let Some(inventory) = Inventory::parse(&bytes) else {

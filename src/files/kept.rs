@@ -178,19 +178,13 @@ fn for_each_note(
     mut visit: impl FnMut(Fd, &[u8], Vec<Kept>) -> Result<()>,
 ) -> Result<()> {
     let Some(notes) = root.store.home().file_if_there(NOTES, Open::Read)? else { return Ok(()) };
-    let mut names = Vec::new();
-    let listed = root.disk.list(notes.fd, b"", &mut |name| {
-        names.push(name.to_vec());
-        true
-    });
-    listed.doing("listing", NOTES)?;
+    let names = notes.names().doing("listing", NOTES)?;
     let read = |name| SideFile::at(root, notes.fd, name).read();
     names.iter().try_for_each(|name| visit(notes.fd, name, parse(&read(name)?).collect()))
 }
 
 fn is_there(root: &Root, directories: &mut Directories, location: &Path) -> Result<bool> {
-    let (above, name) = split(location.as_os_str().as_bytes());
-    match directories.walk(root, above).and_then(|parent| root.disk.stat(parent.fd, name)) {
+    match directories.stat(root, location.as_os_str().as_bytes()) {
         Ok(_) | Err(Errno::ACCESS) => Ok(true),
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NAMETOOLONG) => Ok(false),
         Err(errno) => Err(Error::io(errno, "").in_file(location.as_os_str().as_bytes())),

@@ -7,7 +7,7 @@
 use std::vec::Vec;
 
 use super::root::Root;
-use crate::os::disk::{Change, Errno, Fd, Io, Open};
+use crate::os::disk::{Change, Errno, Fd, Io, Open, if_there};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 
@@ -35,18 +35,14 @@ impl<'a> SideFile<'a> {
 
     /// A missing file is empty.
     pub fn read(&self) -> Result<Vec<u8>> {
-        match self.open(Open::Read) {
-            Err(Errno::NOENT) => Ok(Vec::new()),
-            file => file.and_then(|file| file.read_all()).map_err(failed),
-        }
+        let file = if_there(self.open(Open::Read)).map_err(failed)?;
+        file.map_or(Ok(Vec::new()), |file| file.read_all().map_err(failed))
     }
 
     /// Gives only what a power cut cannot take back.
     pub fn read_durably(&self) -> Result<Vec<u8>> {
-        let stat = match self.root.disk.stat(self.dir, self.name) {
-            Err(Errno::NOENT) => return Ok(Vec::new()),
-            stat => stat.map_err(failed)?,
-        };
+        let stat = if_there(self.root.disk.stat(self.dir, self.name)).map_err(failed)?;
+        let Some(stat) = stat else { return Ok(Vec::new()) };
         let bytes = if stat.size_bytes == 0 { Vec::new() } else { self.read()? };
         if self.root.is_power && stat.mode & DURABLE == 0 {
             match self.write_durably(&[&bytes]) {
@@ -82,8 +78,7 @@ impl<'a> SideFile<'a> {
         let (&Self { root, dir, name }, new) = (self, [self.name, b".new"].concat());
         // One that is left over may be the last durable version, so it is never written to.
         let discard = || root.disk.change(dir, &new, Change::Unlink);
-        discard()
-            .or_else(|errno| if errno == Errno::NOENT { Ok(()) } else { Err(failed(errno)) })?;
+        if_there(discard()).map_err(failed)?;
         let file = File::open(&root.disk, dir, &new, Open::Create).map_err(failed)?;
         let write = |end, part: &&[u8]| file.write(end, part).map(|()| end + part.len() as u64);
         let placed = parts.iter().try_fold(0, write).map_err(failed).and_then(|_| {

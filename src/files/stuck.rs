@@ -11,8 +11,8 @@ use super::kept::to_path;
 use super::root::Root;
 use super::side_file::SideFile;
 use crate::ErrorKind;
-use crate::os::disk::{Change, Errno, Io};
-use crate::os::error::{Error, Result};
+use crate::os::disk::{Change, Errno, Io, if_there};
+use crate::os::error::{Doing, Error, Result};
 use crate::os::file::File;
 use crate::os::memory;
 
@@ -119,11 +119,8 @@ pub(crate) fn exists(root: &Root, xid: u64) -> bool {
 
 /// By path, with the first cause that each met.
 pub(crate) fn read(root: &Root, xid: u64) -> Result<Vec<Stuck>> {
-    let bytes = match hold::directory(root, xid) {
-        Err(Errno::NOENT) => Vec::new(),
-        Err(errno) => return Err(Error::io(errno, "reading the stuck paths")),
-        Ok(hold) => SideFile::at(root, hold.fd, NAME).read()?,
-    };
+    let hold = if_there(hold::directory(root, xid)).doing("opening a hold in", "")?;
+    let bytes = hold.map_or(Ok(Vec::new()), |hold| SideFile::at(root, hold.fd, NAME).read())?;
     let mut fields = bytes.split(|&byte| byte == 0);
     let entries = std::iter::from_fn(|| {
         let ((&number, path), cause) = (fields.next()?.split_first()?, fields.next()?);

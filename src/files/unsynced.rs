@@ -67,6 +67,12 @@ impl Unsynced {
         )
     }
 
+    /// The same, for `.rescind`.
+    pub fn add_home(&mut self, root: &Root) -> Result<()> {
+        self.has_names |= root.is_power;
+        self.note(root, (root.home.0, b""), (root.home.1.device, root.home.1.inode), true, true)
+    }
+
     fn note(
         &mut self,
         root: &Root,

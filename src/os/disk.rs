@@ -116,6 +116,14 @@ pub struct Boot {
     pub time: u64,
 }
 
+/// `None` in the place of `ENOENT`.
+pub(crate) fn if_there<T>(result: Io<T>) -> Io<Option<T>> {
+    match result {
+        Err(Errno::NOENT) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 pub trait Disk: Send + Sync {
     /// Opens the root for lookups, and returns its absolute path with no links in it.
     fn open_root(&self, path: &[u8]) -> Io<(Fd, Vec<u8>)>;

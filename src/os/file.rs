@@ -37,6 +37,16 @@ impl File {
         Ok(bytes)
     }
 
+    /// The names in a directory.
+    pub fn names(&self) -> Io<Vec<Vec<u8>>> {
+        let mut names = Vec::new();
+        self.disk.list(self.fd, b"", &mut |name| {
+            names.push(name.to_vec());
+            true
+        })?;
+        Ok(names)
+    }
+
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Io<()> {
         self.disk.write(self.fd, offset, bytes)
     }

@@ -13,3 +13,8 @@ pub(crate) mod memory;
 pub(crate) mod patience;
 pub(crate) mod presence;
 pub(crate) mod shared;
+
+/// Locks a mutex between threads, even if its last holder panicked.
+pub(crate) fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

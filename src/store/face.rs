@@ -4,7 +4,7 @@
 //! the crate's root says which type that is.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::vec::Vec;
 
 pub(crate) use super::recovery::Holdings;
@@ -18,6 +18,7 @@ use crate::ErrorKind;
 use crate::os::disk::{Fd, Reach};
 use crate::os::error::{Doing, Error, Result};
 use crate::os::home::Home;
+use crate::os::locked;
 use crate::undo::Record;
 
 /// For a lease that was still busy when the call's timeout ran out.
@@ -145,7 +146,7 @@ impl Face {
 
     /// Runs `work` while no other caller does, and no process opens or closes the store.
     pub fn exclusively<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _one_thread = self.at_the_gate.lock().unwrap_or_else(PoisonError::into_inner);
+        let _one_thread = locked(&self.at_the_gate);
         let gate = &self.transactions.presence.gate;
         let result = gate.take().and_then(|()| work());
         gate.release().and(result)

@@ -7,7 +7,7 @@
 //! 2. The old name goes only when the new one is durable.
 
 use std::string::String;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::vec::Vec;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -19,7 +19,7 @@ use crate::files::root::Root;
 use crate::files::side_file::SideFile;
 use crate::os::disk::{Change, Open};
 use crate::os::error::{Doing, Result};
-use crate::os::memory;
+use crate::os::{locked, memory};
 use crate::store::face::Owner;
 
 const PREFIX: &str = "origin-";
@@ -95,7 +95,7 @@ impl Origin {
     #[cold]
     fn load_first(&self, root: &Root) -> Result<&Translations> {
         root.store.check_writable()?;
-        let _one_thread = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        let _one_thread = locked(&self.loading);
         if let Some(translations) = self.translations.get() {
             return Ok(translations);
         }

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::file::{PagedFile, failed};
 use super::record::{Paged, Part, Token};
 use crate::files::root::Root;
-use crate::os::disk::{Change, Errno, Io, Open};
+use crate::os::disk::{Change, Io, Open, if_there};
 use crate::os::error::{Doing, Result};
 use crate::os::file::File;
 
@@ -38,10 +38,7 @@ pub(crate) fn name_for(token: &Token) -> String {
 
 pub(crate) fn exists(root: &Root, token: &Token) -> Result<bool> {
     let name = name_for(token);
-    match root.disk.stat(root.home.0, name.as_bytes()) {
-        Err(Errno::NOENT) => Ok(false),
-        stat => stat.map(|_| true).doing("reading", &name),
-    }
+    Ok(if_there(root.disk.stat(root.home.0, name.as_bytes())).doing("reading", &name)?.is_some())
 }
 
 pub(crate) struct Aside(pub File);

@@ -11,7 +11,7 @@ use crate::files::paths::keys;
 use crate::files::records::inverse::{Inverse, Place};
 use crate::files::root::Root;
 use crate::os::error::Result;
-use crate::os::memory;
+use crate::os::{locked, memory};
 use crate::store::face::Writer;
 use crate::undo::NewRecord;
 
@@ -82,7 +82,7 @@ impl Changes {
     /// A page as the transaction has left it. Short only at the end of the file.
     pub fn read_page(&self, root: &Root, number: u64, into: &mut [u8]) -> Result<usize> {
         let (offset, waiting) =
-            (number * self.file.shape.page_bytes, self.held.as_ref().map(|held| held.lock()));
+            (number * self.file.shape.page_bytes, self.held.as_ref().map(|held| locked(held)));
         let count = match waiting.as_ref().and_then(|waiting| waiting.pages.get(&number)) {
             Some(page) => (into[..page.len()].copy_from_slice(page), page.len()).1,
             None => self.file.read(root, offset, into)?,
@@ -109,7 +109,7 @@ impl Changes {
     pub fn put(&mut self, root: &Root, offset: u64, bytes: &[u8]) -> Result<()> {
         let (page_bytes, end) = (self.file.shape.page_bytes, offset + bytes.len() as u64);
         let must_wait =
-            |held: &&Arc<Held>| self.unflushed.is_some() || !held.lock().pages.is_empty();
+            |held: &&Arc<Held>| self.unflushed.is_some() || !locked(held).pages.is_empty();
         let Some(held) = self.held.as_ref().filter(must_wait).cloned() else {
             self.open_the_way(root)?;
             self.file.write(root, &self.token, offset, bytes)?;
@@ -124,7 +124,7 @@ impl Changes {
             page.truncate(old.max((to - first) as usize));
             page[(from - first) as usize..(to - first) as usize]
                 .copy_from_slice(&bytes[(from - offset) as usize..(to - offset) as usize]);
-            let mut waiting = held.lock();
+            let mut waiting = locked(&held);
             waiting.pages.insert(number, page);
             if let Some(size) = &mut self.size {
                 size.now_bytes = size.now_bytes.max(to);
@@ -141,11 +141,11 @@ impl Changes {
 
     /// Writes what is held. After a failure it is all still held.
     pub fn release(&mut self, root: &Root) -> Result<()> {
-        let Some(held) = self.held.clone().filter(|held| !held.lock().pages.is_empty()) else {
+        let Some(held) = self.held.clone().filter(|held| !locked(held).pages.is_empty()) else {
             return Ok(());
         };
         self.open_the_way(root)?;
-        let mut waiting = held.lock();
+        let mut waiting = locked(&held);
         for (number, page) in &waiting.pages {
             self.file.write(root, &self.token, number * self.file.shape.page_bytes, page)?;
         }

@@ -5,12 +5,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
 
 use crate::files::records::place::Identity;
 use crate::os::disk::{Disk, Errno, Fd, Io, Open, Stat};
 use crate::os::file::File;
+use crate::os::locked;
 
 const MOST_PINNED: usize = 64;
 
@@ -87,8 +88,7 @@ pub(crate) struct Descriptors(Mutex<Known>);
 
 impl Descriptors {
     pub fn find(&self, identity: &Identity) -> Option<Arc<Descriptor>> {
-        let (known, [inode, born, _]) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), identity.numbers());
+        let (known, [inode, born, _]) = (locked(&self.0), identity.numbers());
         known.open.get(&(inode, born))?.upgrade().filter(|found| found.identity.is(identity))
     }
 
@@ -102,7 +102,7 @@ impl Descriptors {
         seen: &Stat,
         pins: bool,
     ) -> Io<Arc<Descriptor>> {
-        let known = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = &mut *locked(&self.0);
         let open = known.open.get(&(seen.inode, seen.born)).and_then(Weak::upgrade);
         if let Some(open) = open.filter(|open| is_same(&open.stat, seen)) {
             known.pinned.retain(|pinned| pins || !Arc::ptr_eq(pinned, &open));

@@ -5,7 +5,7 @@
 //! down. If its process dies first, its undo lifts them.
 
 use std::boxed::Box;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::vec::Vec;
 
 use super::changes::append;
@@ -19,6 +19,7 @@ use crate::files::records::inverse::Inverse;
 use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::os::error::Result;
+use crate::os::locked;
 use crate::store::face::{Family, Writer};
 
 /// Dropping it leaves the guards to the drain.
@@ -81,10 +82,7 @@ impl Duties {
             }
         }
         let own = self.writer.commit()?.map(|decided| (self.writer.xid(), decided));
-        let last = std::mem::replace(
-            &mut *lingering.0.lock().unwrap_or_else(PoisonError::into_inner),
-            own,
-        );
+        let last = std::mem::replace(&mut *locked(&lingering.0), own);
         last.map_or(Ok(()), |(xid, decided)| site.root.store.finish(xid, decided))
     }
 }

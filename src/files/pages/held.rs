@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::vec::Vec;
+
+use crate::os::locked;
 
 /// What one transaction has yet to write to one file.
 #[derive(Default)]
@@ -15,14 +17,7 @@ pub(crate) struct Waiting {
     pub size_bytes: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct Held(Mutex<Waiting>);
-
-impl Held {
-    pub fn lock(&self) -> MutexGuard<'_, Waiting> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub(crate) type Held = Mutex<Waiting>;
 
 /// Lets the other threads of a process read what a transaction holds.
 #[derive(Default)]
@@ -35,8 +30,7 @@ pub(crate) struct AllHeld {
 
 impl AllHeld {
     pub fn add(&self, xid: u64, file_key: u64) -> Arc<Held> {
-        let (held, mut each) =
-            (Arc::default(), self.each.lock().unwrap_or_else(PoisonError::into_inner));
+        let (held, mut each) = (Arc::default(), locked(&self.each));
         if each.len() == each.capacity() {
             each.retain(|_, held| held.strong_count() != 0);
         }
@@ -45,7 +39,7 @@ impl AllHeld {
     }
 
     pub fn find(&self, xid: u64, file_key: u64) -> Option<Arc<Held>> {
-        self.each.lock().unwrap_or_else(PoisonError::into_inner).get(&(xid, file_key))?.upgrade()
+        locked(&self.each).get(&(xid, file_key))?.upgrade()
     }
 
     pub fn releases(&self) -> u64 {

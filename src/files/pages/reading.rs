@@ -11,6 +11,7 @@ use super::stakes;
 use crate::files::copies::origin::Site;
 use crate::files::undo::undoer;
 use crate::os::error::Result;
+use crate::os::locked;
 use crate::store::face::Owner;
 
 /// Whose changes a read shows, beside those that have committed. It never shows aborted ones.
@@ -69,7 +70,7 @@ impl Reading<'_> {
 
     fn held_size(&self, xid: Option<u64>) -> u64 {
         xid.and_then(|xid| self.site.root.held.find(xid, self.file.key))
-            .map_or(0, |held| held.lock().size_bytes)
+            .map_or(0, |held| locked(&held).size_bytes)
     }
 
     pub fn size_bytes(&self) -> Result<u64> {
@@ -106,7 +107,7 @@ impl Reading<'_> {
                 let writer = owner.map(|(owner, _)| owner.xid).or(grower);
                 if let Some(held) =
                     writer.and_then(|xid| self.site.root.held.find(xid, self.file.key))
-                    && let Some(page) = held.lock().pages.get(&number)
+                    && let Some(page) = locked(&held).pages.get(&number)
                 {
                     take_from(page);
                 }

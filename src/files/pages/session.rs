@@ -92,14 +92,10 @@ impl PageSession {
 
 /// After a crash, only the path in its duty would lead to the file.
 fn check_in_place(root: &Root, changes: &Changes) -> Result<()> {
-    let duty = changes.record(Part::Duty);
-    let reached = Directories::default().walk(root, duty.place.split().0);
-    match reached.and_then(|parent| root.disk.stat(parent.fd, duty.place.split().1)) {
-        Ok(stat) if duty.identity.may_be(&stat) => Ok(()),
-        _ => {
-            let cause =
-                "a transaction cannot move or remove a guarded file after changing its pages";
-            Err(Error::new(ErrorKind::State, cause).in_file(&changes.path))
-        }
+    let there = Directories::default().stat(root, &changes.path);
+    if there.is_ok_and(|stat| changes.file.descriptor.identity.may_be(&stat)) {
+        return Ok(());
     }
+    let cause = "a transaction cannot move or remove a guarded file after changing its pages";
+    Err(Error::new(ErrorKind::State, cause).in_file(&changes.path))
 }

@@ -15,7 +15,7 @@ use crate::files::paths::directories::Directories;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Errno, Io};
-use crate::os::error::{DIRECTORY, Error, Result};
+use crate::os::error::{Error, Result};
 
 /// The record's file, if it is open, at its place, or guarded and under another name beside that.
 pub(crate) fn locate(
@@ -81,7 +81,7 @@ impl PageUndo {
         // A page's later images may be of writes that never left memory.
         let is_telling = is_first_on_key || !matches!(paged.part, Part::Image(_));
         if is_telling && matches!(&target, Target::Unguarded(file) if differs(root, file, paged)?) {
-            target = set_aside(root, directories, unsynced, paged, true)?;
+            target = set_aside(root, unsynced, paged, true)?;
         }
         match (&self.0.insert((whose, target)).1, paged.part) {
             (Target::Aside(aside), _) => {
@@ -117,7 +117,7 @@ fn find(
 ) -> Result<Target> {
     let is_guarded = paged.shape.guard.is_some();
     if is_guarded && aside::exists(root, &paged.token)? {
-        return set_aside(root, directories, unsynced, paged, false);
+        return set_aside(root, unsynced, paged, false);
     }
     match locate(root, directories, paged).map_err(failed)? {
         Some(file) => match (file.answers_to(root, &paged.token)?, file.descriptor.refusal) {
@@ -125,7 +125,7 @@ fn find(
             (true, Some(errno)) => Err(failed(errno)),
             (true, None) => Ok(Target::File(file)),
         },
-        None if is_guarded => set_aside(root, directories, unsynced, paged, false),
+        None if is_guarded => set_aside(root, unsynced, paged, false),
         None => Err(Error::new(
             ErrorKind::Unrestored,
             "another program has removed or replaced the file",
@@ -148,14 +148,12 @@ fn differs(root: &Root, file: &PagedFile, paged: &Paged<'_>) -> Result<bool> {
 
 fn set_aside(
     root: &Root,
-    directories: &mut Directories,
     unsynced: &mut Unsynced,
     paged: &Paged<'_>,
     is_partial: bool,
 ) -> Result<Target> {
     let aside = Aside::begin(root, paged, is_partial).map_err(not_set_aside)?;
-    let home = directories.walk(root, DIRECTORY.as_bytes()).map_err(not_set_aside)?;
-    unsynced.add_directory(root, &home).map(|()| Target::Aside(aside))
+    unsynced.add_home(root).map(|()| Target::Aside(aside))
 }
 
 fn not_set_aside(errno: Errno) -> Error {

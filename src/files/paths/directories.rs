@@ -99,6 +99,12 @@ impl Directories {
         Ok(directory)
     }
 
+    /// What such a path leads to.
+    pub fn stat(&mut self, root: &Root, path: &[u8]) -> Io<Stat> {
+        let (above, name) = Place { parent_inode: 0, path }.split();
+        root.disk.stat(self.walk(root, above)?.fd, name)
+    }
+
     /// A place's directory and name. `STALE` if another directory now has that path.
     pub fn reach<'a>(&mut self, root: &Root, place: &Place<'a>) -> Io<(Arc<Directory>, &'a [u8])> {
         let (path, name) = place.split();

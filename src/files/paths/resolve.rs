@@ -15,7 +15,7 @@ use super::keys;
 use crate::ErrorKind;
 use crate::files::records::inverse::Place;
 use crate::files::root::Root;
-use crate::os::disk::{Errno, FileType, Stat};
+use crate::os::disk::{Errno, FileType, Stat, if_there};
 use crate::os::error::{DIRECTORY, Error};
 use crate::store::face::Blocked;
 
@@ -240,10 +240,7 @@ fn look_up(
     let mut guarded = None;
     loop {
         let releases = root.store.releases();
-        let stat = match root.disk.stat(parent.fd, name) {
-            Err(Errno::NOENT) => return Ok(None),
-            stat => stat?,
-        };
+        let Some(stat) = if_there(root.disk.stat(parent.fd, name))? else { return Ok(None) };
         // A bind mount, or a file system that folds case, has other names for it.
         if root.is_near(&stat) && stat.inode == root.home.1.inode {
             return Err(outside(INTO_STORE).into());

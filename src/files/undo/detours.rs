@@ -18,7 +18,7 @@ use crate::files::records::inverse::{Identity, Inverse, Place};
 use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::files::side_file::SideFile;
-use crate::os::disk::{Change, Errno, Fd, Io, Stat};
+use crate::os::disk::{Change, Errno, Fd, Io, Stat, if_there};
 use crate::os::error::{Error, Result};
 
 const NAME: &[u8] = b"detours";
@@ -62,10 +62,9 @@ fn name_of_made(position: u64) -> Vec<u8> {
 impl Detours {
     /// Those of a chain with this head.
     pub fn load(root: &Root, xid: u64, head: u64) -> Result<Self> {
-        let bytes = match hold::directory(root, xid) {
-            Err(Errno::NOENT) => return Ok(Self::default()),
-            hold => SideFile::at(root, hold.map_err(failed)?.fd, NAME).read_durably()?,
-        };
+        let hold = if_there(hold::directory(root, xid)).map_err(failed)?;
+        let Some(hold) = hold else { return Ok(Self::default()) };
+        let bytes = SideFile::at(root, hold.fd, NAME).read_durably()?;
         let (mut detours, mut buffer) = (Self::default(), Vec::new());
         for entry in bytes.chunks(size_of::<Entry>()).take(MOST).flat_map(Entry::read_from_bytes) {
             detours.entries.push(entry);
@@ -155,12 +154,9 @@ impl Detours {
 /// The path of the directory that a record placed, if that is in the hold again.
 fn whereabouts(root: &Root, xid: u64, position: u64, inverse: &Inverse<'_>) -> Io<Option<Vec<u8>>> {
     let mut directories = Directories::default();
-    let mut stat_of = |path: &[u8]| -> Io<Option<Stat>> {
-        let (above, name) = Place { parent_inode: 0, path }.split();
-        match directories.walk(root, above).and_then(|parent| root.disk.stat(parent.fd, name)) {
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
-            stat => stat.map(Some),
-        }
+    let mut stat_of = |path: &[u8]| match directories.stat(root, path) {
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+        stat => stat.map(Some),
     };
     let held = match inverse.litter() {
         Some(held) => held.path.to_vec(),

@@ -15,7 +15,7 @@ use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
 use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
-use crate::os::disk::{Change, Errno, FileType, Io, Open, Stat};
+use crate::os::disk::{Change, Errno, FileType, Io, Open, Stat, if_there};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 
@@ -37,10 +37,7 @@ impl<'a> Entry<'a> {
             }
             errno => failed(errno),
         })?;
-        let stat = match root.disk.stat(parent.fd, name) {
-            Err(Errno::NOENT) => None,
-            stat => Some(stat.map_err(failed)?),
-        };
+        let stat = if_there(root.disk.stat(parent.fd, name)).map_err(failed)?;
         Ok(Self { parent, name, path: place.path, is_held: place.is_in_hold(), stat })
     }
 
@@ -148,11 +145,8 @@ pub(crate) fn restore(
     }
     if let (true, [held, _]) = (is_staged, &*entries) {
         let undone = [held.name, UNDONE].concat();
-        match root.disk.change(held.parent.fd, &undone, Change::MoveFrom(held.parent.fd, held.name))
-        {
-            Ok(()) | Err(Errno::NOENT) => {}
-            Err(errno) => return Err(failed(errno)),
-        }
+        let renamed = Change::MoveFrom(held.parent.fd, held.name);
+        if_there(root.disk.change(held.parent.fd, &undone, renamed)).map_err(failed)?;
     }
     entries.iter().try_for_each(|entry| unsynced.add_directory(root, &entry.parent))
 }

@@ -14,7 +14,7 @@ use crate::files::records::inverse::{Identity, Inverse, Place, Value};
 use crate::files::records::payload::FINGERPRINT;
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Open, Stat};
-use crate::os::error::{DIRECTORY, Error, Result};
+use crate::os::error::{Error, Result};
 use crate::os::file::File;
 use crate::undo::Record;
 
@@ -129,8 +129,7 @@ impl<'r> Restorer<'r> {
                 unsynced.add(root, root.home.0, &name, &stat.map_err(failed)?)?;
             }
         }
-        let home = directories.walk(root, DIRECTORY.as_bytes()).map_err(failed)?;
-        unsynced.add_directory(root, &home)
+        unsynced.add_home(root)
     }
 
     /// Notes what a settled record leaves in the hold.

@@ -3,9 +3,9 @@
 //! 2. `synced` is a position before which every record is durable.
 //! 3. A failed sync is never retried as though nothing was lost: every handle then refuses writes.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 use std::vec::Vec;
 use std::{ptr, slice};
@@ -21,9 +21,9 @@ use crate::os::disk::{Fd, Open, Reach};
 use crate::os::error::{Doing, Error, Result, own_path};
 use crate::os::file::File;
 use crate::os::home::Home;
-use crate::os::memory;
 use crate::os::presence::{Presence, Signal};
 use crate::os::shared::{Carver, Part, shareable};
+use crate::os::{locked, memory};
 use crate::prefetch::prefetch;
 use crate::undo::record::{HEADER_BYTES, Header};
 use crate::undo::{NewRecord, Record};
@@ -294,7 +294,7 @@ impl Log {
     }
 
     fn sync_own(&self, position: u64) -> Result<()> {
-        let _own_turn = self.own_turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _own_turn = locked(&self.own_turn);
         if self.is_durable(position) {
             return Ok(());
         }

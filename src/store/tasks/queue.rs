@@ -21,9 +21,10 @@ use std::vec::Vec;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::drain::Progress;
-use super::task::{Task, caught, locked, spawn};
+use super::task::{Task, caught, spawn};
 use crate::ErrorKind;
 use crate::os::error::{Error, Result};
+use crate::os::locked;
 use crate::os::patience::{self, Errand};
 
 /// The drain leaves the first moments after an abort to the caller, who is likely to touch its keys.

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::thread::{self, JoinHandle};
 use std::{fmt, ptr};
@@ -13,6 +13,7 @@ use std::{fmt, ptr};
 use crate::ErrorKind;
 use crate::os::disk::Errno;
 use crate::os::error::{Error, Result};
+use crate::os::locked;
 
 /// Work that the store is doing. It needs only a `Waker`, so any executor can await it.
 ///
@@ -26,10 +27,6 @@ pub struct Task<T> {
 struct Outcome<T> {
     result: Option<Result<T>>,
     waker: Option<Waker>,
-}
-
-pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
