@@ -153,6 +153,28 @@ class Apply(RootTest):
         self.assertIn("No such", self.apply("--dry-run", *steps, "--remove", "data", status=1))
         self.assertEqual(picture(self.root, with_store=True), self.before)
 
+    def test_a_tree_never_replaces_a_path_that_ends_in_a_slash(self):
+        old = set(os.listdir(self.root / "etc"))
+        for ending in ("etc/", "etc/."):
+            self.apply("--put", self.new, ending)
+            self.assertEqual(set(os.listdir(self.root / "etc")), old | {"new"})
+        self.assertEqual(likeness(self.root / "etc/new").keys(), likeness(self.new).keys())
+        self.apply("--put", self.new, "new/")
+        self.assertEqual(likeness(self.root / "new").keys(), likeness(self.new).keys())
+        before = picture(self.root)
+        self.assertIn("ends in a slash", self.apply("--put", self.new, "new/", status=1))
+        self.assertIn("ends in a slash", self.apply("--put", ".", "etc/", status=1, cwd=self.new))
+        self.assertEqual(picture(self.root), before)
+
+    def test_what_a_failed_check_leaves_beside_a_path_is_named(self):
+        steps = ("--put", self.new / "config", "etc/config", "--remove", "data")
+        check = ("--", "sh", "-c", 'touch "$0"; exit 1')
+        complaint = self.apply(*steps, *check, self.root / "etc/config-wal", status=1)
+        self.assertIn('"etc/config-wal" appeared', complaint)
+        printed = self.apply("--json", *steps, *check, self.root / "data-wal", status=1)
+        appeared = json.loads(printed.splitlines()[-1])["appeared"]
+        self.assertEqual([each["path"] for each in appeared], ["data-wal"])
+
     def test_mistakes_are_named_and_change_nothing(self):
         for *steps, words in (
             ("--put", self.new / "missing", "etc", "No such file"),

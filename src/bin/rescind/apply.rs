@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::arguments::{Apply, Step};
 use crate::copy::Source;
 use crate::finding::{STORE_DIRECTORY, Site};
+use crate::neighbours::Neighbours;
 use crate::output::{Failure, Outcome, Output, add_bytes, add_path, counted, progress_bar, quoted};
 use crate::plan::Plan;
 use crate::undoing::{Keeping, Undo, drain, explain};
@@ -39,11 +40,13 @@ pub fn apply(out: &mut Output, arguments: &Apply) -> Outcome {
         _ => {}
     }
     let plan = Plan::new(&site, &arguments.steps)?;
+    let watched = if arguments.check.is_empty() { &[][..] } else { &plan.steps };
+    let neighbours = Neighbours::watch(&site.root, watched);
     signals::catch();
     let transaction = store.begin()?;
     let xid = transaction.xid();
     let outcome = run(arguments, (&site, &store), &plan, transaction, out.is_json)
-        .map_err(|failure| roll_back(&store, xid, &keeping, failure))?;
+        .map_err(|failure| neighbours.report(roll_back(&store, xid, &keeping, failure)))?;
     let gid = arguments.prepare.as_ref().map(|gid| gid.as_bytes());
     let mut json = json!({ "outcome": outcome, "xid": xid, "steps": plan.steps.len() });
     add_bytes(&mut json, "gid", gid);

@@ -8,6 +8,7 @@ mod check;
 mod copy;
 mod finding;
 mod look;
+mod neighbours;
 mod output;
 mod plan;
 mod signals;

@@ -25,7 +25,9 @@ impl<'s> Plan<'s> {
                 Step::Put { source, path } => {
                     let is_tree =
                         source.metadata().map_err(|error| Failure::io(source, error))?.is_dir();
-                    let path = plan.destination(path, source, !is_tree && names_directory(path))?;
+                    let goes_inside =
+                        names_directory(path) && (!is_tree || plan.takes_tree(path, source)?);
+                    let path = plan.destination(path, source, goes_inside)?;
                     if !is_tree && plan.foresee(&path).is_some_and(|there| there.is_dir()) {
                         let hint = "to put a file into a directory, end the path with a slash";
                         return Err(Failure::io(&path, Errno::ISDIR.into())
@@ -51,6 +53,22 @@ impl<'s> Plan<'s> {
             plan.steps.push(step);
         }
         Ok(plan)
+    }
+
+    /// Whether a tree goes into a path that ends in a slash. It never takes the place of one.
+    fn takes_tree(&self, typed: &Path, source: &Path) -> Outcome<bool> {
+        let path = changeable(typed, self.meaning(typed)?)?;
+        match source.file_name() {
+            _ if self.foresee(&path).is_none() => Ok(false),
+            Some(name) if path.file_name() != Some(name) => Ok(true),
+            // A shell's completion adds the slash, so with equal names either may be meant.
+            _ => {
+                let message = format!(
+                    "{typed:?} ends in a slash: leave that out to replace the directory with {source:?}, or add the name that the tree is to have in it"
+                );
+                Err(Failure::new(ErrorKind::Argument, message))
+            }
+        }
     }
 
     /// What the steps so far leave at a path.
