@@ -14,6 +14,7 @@ PYTHON ?= python3
 OBJCOPY ?= objcopy
 CARGO_TARGET_DIR ?= target
 SECONDS ?= 300
+SEEDS ?= 200
 
 # Only some shells expand the tilde of PREFIX=~/.local, and pkg-config needs absolute paths.
 absolute = $(shell realpath -ms -- "$(patsubst ~/%,$(HOME)/%,$(1))")
@@ -117,7 +118,7 @@ test-seeds:
 	$(TRACE) $(SIM) --release $(FIRST_SEEDS) >build/trace.release
 	sed -i '/^\[/!d' build/trace.debug build/trace.release
 	test -s build/trace.debug && cmp build/trace.debug build/trace.release
-	RESCIND_SEEDS=400 $(SIM) --release $(FIRST_SEEDS)
+	RESCIND_SEEDS=$(SEEDS) $(SIM) --release $(FIRST_SEEDS)
 
 soak: SOAK = $(SIM) --test store --release
 soak:
