@@ -164,7 +164,10 @@ fn sift(root: &Root, xid: u64, (hold, name): (Fd, &[u8]), touched: &BTreeSet<u64
     let is_copy = inventory.top != [top.inode, top.born];
     let is_as_it_was = |visit: &Visit<'_>, stat: &Stat| {
         let now = Entry::of(visit.path, stat);
-        inventory.find(now.look).is_some_and(|then| {
+        // What is older than the tree was moved or linked in, and this may be its last name.
+        let is_last_name = stat.file_type == FileType::Directory || stat.links == 1;
+        let was_moved_in = !is_copy && stat.born < top.born && is_last_name;
+        inventory.find(now.look).filter(|_| !was_moved_in).is_some_and(|then| {
             let is_unchanged = [0, stat.changed].contains(&then.changed);
             is_copy || then.inode == now.inode && (is_unchanged || touched.contains(&now.inode))
         })

@@ -31,6 +31,28 @@ fn removing_a_tree_costs_the_same_for_any_size() {
 }
 
 #[test]
+fn a_rollback_keeps_what_was_moved_into_a_staged_tree_but_not_what_was_linked() {
+    let place = Place::with(&["only", "folder/", "folder/inner", "twice", "linked"]);
+    fs::hard_link(place.at("twice"), place.at("twice again")).unwrap();
+    let store = place.open();
+    let born = |path: &std::path::Path| fs::metadata(path).unwrap().created().unwrap();
+    let mut transaction = store.begin().unwrap();
+    let mut stages = std::iter::repeat_with(|| transaction.stage("app").unwrap());
+    let staged = stages.find(|staged| born(staged) > born(&place.at("linked"))).unwrap();
+    for name in ["only", "folder", "twice", "twice again"] {
+        fs::rename(place.at(name), staged.join(name)).unwrap();
+    }
+    fs::hard_link(place.at("linked"), staged.join("linked")).unwrap();
+    fs::write(staged.join("new"), "").unwrap();
+    transaction.publish(staged).and_then(|()| transaction.rollback(true)).unwrap();
+    assert!(!place.at("app").exists());
+    assert_eq!(store.put_back("app").unwrap().len(), 3);
+    let read = |name: &str| fs::read_to_string(place.at("app").join(name));
+    assert_eq!([read("only").unwrap(), read("folder/inner").unwrap()], ["only", "folder/inner"]);
+    assert_eq!(read("twice").or(read("twice again")).unwrap(), "twice");
+}
+
+#[test]
 fn a_commit_frees_a_tree_of_any_depth_and_mode_and_follows_no_link() {
     as_user(USER, || {
         let place = Place::with(&["app/", "app/shut/", "app/shut/file", "other/", "other/file"]);
