@@ -14,6 +14,7 @@ PYTHON ?= python3
 OBJCOPY ?= objcopy
 CARGO_TARGET_DIR ?= target
 SECONDS ?= 300
+SEEDS ?= 200
 
 # Only some shells expand the tilde of PREFIX=~/.local, and pkg-config needs absolute paths.
 absolute = $(shell realpath -ms -- "$(patsubst ~/%,$(HOME)/%,$(1))")
@@ -25,7 +26,7 @@ SONAME := librescind.so.0
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
 LIBRARIES := build/lib/$(SONAME) build/lib/librescind.a build/lib/librescind_core.a
 
-.PHONY: all header install test test-rust test-loom test-musl test-header test-python soak clean
+.PHONY: all header install test test-rust test-loom test-musl test-seeds test-header test-python soak clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -113,7 +114,20 @@ test-python: all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
 	    PATH="$(CURDIR)/build/bin:$$PATH" $(PYTHON) -m unittest discover -s bindings/python/tests
 
-soak: SOAK = $(CARGO) test --release --quiet --no-default-features --features std --test sim --test store
+SIM = $(CARGO) test --quiet --no-default-features --features std --test sim
+
+# A seed must give the same trace in a debug and a release build. Then a soak that is the same each time.
+test-seeds: TRACE = RESCIND_TRACE=1 RESCIND_SEEDS=24
+test-seeds: FIRST_SEEDS = -- --ignored --nocapture first_seeds
+test-seeds:
+	@mkdir -p build
+	$(TRACE) $(SIM) $(FIRST_SEEDS) >build/trace.debug
+	$(TRACE) $(SIM) --release $(FIRST_SEEDS) >build/trace.release
+	sed -i '/^\[/!d' build/trace.debug build/trace.release
+	test -s build/trace.debug && cmp build/trace.debug build/trace.release
+	RESCIND_SEEDS=$(SEEDS) $(SIM) --release $(FIRST_SEEDS)
+
+soak: SOAK = $(SIM) --test store --release
 soak:
 	$(SOAK) --no-run
 	RESCIND_SOAK_SECONDS=$(SECONDS) $(SOAK) -- --ignored --nocapture soak

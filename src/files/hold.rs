@@ -1,7 +1,7 @@
 //! The hold: where a transaction's removed and not yet placed files wait, in `.rescind`.
 //!
 //! The first few are named `hold-XID.N`, which spares a small transaction the sync of a new
-//! directory. The rest, and staged trees, are `hold-XID/N`. Other names there are the hold's papers.
+//! directory. The rest, and staged trees, are `hold-XID/N`. Other names there are side files.
 //! 1. An original leaves the hold only by being put back, or once no record can need it.
 //! 2. If the log may have lost records, an original that is left over is kept as `abandoned-XID-N`.
 
@@ -16,9 +16,10 @@ use super::kept;
 use super::paths::directories::{Directories, Directory};
 use super::records::inverse::Place;
 use super::root::Root;
+use super::side_file::SideFile;
 use super::unsynced::Unsynced;
 use super::walk::{self, delete};
-use crate::os::disk::{Change, Errno, Fd, Io, Open};
+use crate::os::disk::{Change, Errno, Fd, Io, Open, if_there};
 use crate::os::error::{DIRECTORY, Doing, Result, own_path};
 use crate::os::file::File;
 use crate::os::home::Home;
@@ -27,9 +28,6 @@ const PREFIX: &str = "hold-";
 const LOOSE: u64 = 4;
 const BALLAST: &str = "ballast";
 const DISTRUSTED: &str = "distrusted";
-/// In the directory.
-pub(crate) const DETOURS: &[u8] = b"detours";
-pub(crate) const STUCK: &[u8] = b"stuck";
 const BLOCK_BYTES: u64 = 4096;
 const SECTOR_BYTES: u64 = 512;
 
@@ -100,7 +98,6 @@ pub(crate) struct Hold {
     names_used: u64,
     directory: Option<Arc<Directory>>,
     has_ballast: bool,
-    touched_bytes: u64,
 }
 
 impl Hold {
@@ -143,12 +140,9 @@ impl Hold {
 
     /// Notes that the transaction itself changes a file, after it has published a tree. If the note
     /// is lost, a rollback only keeps that file needlessly.
-    pub fn note_touched(&mut self, root: &Root, inode: u64) {
+    pub fn note_touched(&self, root: &Root, inode: u64) {
         let Some(hold) = &self.directory else { return };
-        let file = File::open(&root.disk, hold.fd, TOUCHED, Open::Create);
-        if file.and_then(|file| file.write(self.touched_bytes, &inode.to_le_bytes())).is_ok() {
-            self.touched_bytes += 8;
-        }
+        let _ = SideFile::at(root, hold.fd, TOUCHED).append(&inode.to_le_bytes());
     }
 
     /// Takes back at once the space that a truncation has freed, for its undo to use. If another
@@ -232,22 +226,18 @@ pub(super) fn remove_quickly(root: &Root, xid: u64) {
 /// Says whether all is gone.
 fn clear(root: &Root, xid: u64, has_committed: bool, with_trees: bool) -> bool {
     let (home, distrusted) = (root.home.0, loose(xid, DISTRUSTED));
-    let is_distrusted = match root.disk.stat(home, distrusted.as_bytes()) {
-        Ok(_) => true,
-        Err(Errno::NOENT) => false,
-        Err(_) => return false,
-    };
-    let dispose = |dir, name: &[u8]| match is_distrusted && !has_committed {
+    let Ok(mark) = if_there(root.disk.stat(home, distrusted.as_bytes())) else { return false };
+    let dispose = |dir, name: &[u8]| match mark.is_some() && !has_committed {
         true => kept::keep_nameless(root, xid, dir, name),
         false if with_trees => delete(root, dir, name),
         false => root.disk.change(dir, name, Change::Unlink),
     };
-    let is_gone = |removed: Io<()>| matches!(removed, Ok(()) | Err(Errno::NOENT));
+    let is_gone = |removed| if_there(removed).is_ok();
     let left =
         (1..=LOOSE).filter(|number| !is_gone(dispose(home, loose(xid, number).as_bytes()))).count();
     let _ = delete(root, home, loose(xid, BALLAST).as_bytes());
     let is_empty = is_gone(empty_directory(root, xid, with_trees, dispose)) && left == 0;
-    if is_empty && is_distrusted {
+    if is_empty && mark.is_some() {
         let _ = delete(root, home, distrusted.as_bytes());
     }
     is_empty
@@ -259,31 +249,29 @@ fn empty_directory(
     with_trees: bool,
     dispose: impl Fn(Fd, &[u8]) -> Io<()>,
 ) -> Io<()> {
-    let (hold, mut papers) = (directory(root, xid)?, Vec::new());
+    let (hold, mut side_files) = (directory(root, xid)?, Vec::new());
     root.disk.list(hold.fd, b"", &mut |held| {
         crate::os::patience::working(1);
         if held.iter().all(u8::is_ascii_digit) {
             // One that stays makes the last call fail.
             let _ = dispose(hold.fd, held);
         } else {
-            papers.push(held.to_vec());
+            side_files.push(held.to_vec());
         }
         true
     })?;
-    let trees: Vec<_> = papers.extract_if(.., |name| name.ends_with(UNDONE)).collect();
+    let trees: Vec<_> = side_files.extract_if(.., |name| name.ends_with(UNDONE)).collect();
     if trees.is_empty() || (with_trees && inventory::sift_all(root, xid, hold.fd, &trees).is_ok()) {
-        papers.iter().for_each(|name| _ = root.disk.change(hold.fd, name, Change::Unlink));
+        side_files.iter().for_each(|name| _ = root.disk.change(hold.fd, name, Change::Unlink));
     }
     root.disk.change(root.home.0, directory_name(xid).as_bytes(), Change::RemoveDirectory)
 }
 
 /// Gives back the space of the trees that a transaction has taken back so far. It has no detours.
 pub(super) fn sift(root: &Root, xid: u64) {
-    let (Ok(hold), mut trees) = (directory(root, xid), Vec::new()) else { return };
-    let _ = root.disk.list(hold.fd, b"", &mut |held| {
-        trees.extend(held.ends_with(UNDONE).then(|| held.to_vec()));
-        true
-    });
+    let Ok(hold) = directory(root, xid) else { return };
+    let mut trees = hold.names().unwrap_or_default();
+    trees.retain(|name| name.ends_with(UNDONE));
     if !trees.is_empty() {
         let _ = inventory::sift_all(root, xid, hold.fd, &trees);
     }

@@ -12,13 +12,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::paged::aside::{self, Aside};
+use super::pages::aside::{self, Aside};
 use super::paths::directories::{Directories, Directory};
 use super::records::place::{Place, is_plain};
 use super::root::Root;
+use super::side_file::SideFile;
 use crate::os::disk::{Change, Errno, Fd, Io, Open};
 use crate::os::error::{DIRECTORY, Doing, Error, Result, own_path};
-use crate::os::file::File;
 use crate::os::memory;
 
 const PREFIX: &str = "abandoned-";
@@ -145,9 +145,7 @@ impl<'r> Keeper<'r> {
         }
         let notes = root.own_directory(NOTES).map_err(failed)?;
         let name = format!("{}-{:016x}", self.xid, root.disk.random().map_err(failed)?);
-        let file = File::open(&root.disk, notes.fd, name.as_bytes(), Open::Create);
-        let file = file.and_then(|file| file.write(0, &note).map(|()| file)).map_err(failed)?;
-        [file.fd, notes.fd, root.home.0].into_iter().try_for_each(|fd| root.sync(fd))?;
+        SideFile::at(root, notes.fd, name.as_bytes()).write_durably(&[&note])?;
         self.noted.extend(new);
         Ok(())
     }
@@ -180,21 +178,13 @@ fn for_each_note(
     mut visit: impl FnMut(Fd, &[u8], Vec<Kept>) -> Result<()>,
 ) -> Result<()> {
     let Some(notes) = root.store.home().file_if_there(NOTES, Open::Read)? else { return Ok(()) };
-    let mut names = Vec::new();
-    let listed = root.disk.list(notes.fd, b"", &mut |name| {
-        names.push(name.to_vec());
-        true
-    });
-    listed.doing("listing", NOTES)?;
-    names.iter().try_for_each(|name| match root.read_whole(notes.fd, name) {
-        Err(Errno::NOENT) => Ok(()),
-        note => visit(notes.fd, name, parse(&note.doing("reading", NOTES)?).collect()),
-    })
+    let names = notes.names().doing("listing", NOTES)?;
+    let read = |name| SideFile::at(root, notes.fd, name).read();
+    names.iter().try_for_each(|name| visit(notes.fd, name, parse(&read(name)?).collect()))
 }
 
 fn is_there(root: &Root, directories: &mut Directories, location: &Path) -> Result<bool> {
-    let (above, name) = split(location.as_os_str().as_bytes());
-    match directories.walk(root, above).and_then(|parent| root.disk.stat(parent.fd, name)) {
+    match directories.stat(root, location.as_os_str().as_bytes()) {
         Ok(_) | Err(Errno::ACCESS) => Ok(true),
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NAMETOOLONG) => Ok(false),
         Err(errno) => Err(Error::io(errno, "").in_file(location.as_os_str().as_bytes())),

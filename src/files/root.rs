@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::paged::descriptor::Descriptors;
+use super::pages::descriptor::Descriptors;
+use super::pages::held::AllHeld;
 use crate::os::disk::{Change, Disk, Errno, Fd, Io, Open, Reach, Stat};
 use crate::os::error::{Doing, Error, Result};
 use crate::os::file::File;
-use crate::os::memory;
 use crate::store::face::Face;
 
 pub(crate) struct Root {
@@ -21,6 +21,7 @@ pub(crate) struct Root {
     pub home: (Fd, Stat),
     pub born: u64,
     pub descriptors: Descriptors,
+    pub held: AllHeld,
     is_overlay: bool,
     /// Absolute, with its links unresolved: callers build paths from this one too.
     path_as_given: Vec<u8>,
@@ -35,6 +36,7 @@ impl Root {
             home: (home.fd, home.stat),
             born: store.born()?,
             descriptors: Descriptors::default(),
+            held: AllHeld::default(),
             is_overlay: disk.is_overlay(home.fd).doing("reading", "")?,
             path_as_given: std::path::absolute(path)
                 .unwrap_or_default()
@@ -64,14 +66,6 @@ impl Root {
             }
             Err(errno) => Err(errno),
         }
-    }
-
-    pub fn read_whole(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>> {
-        let file = File::open(&self.disk, dir, name, Open::Read)?;
-        let mut bytes = memory::filled(0, file.size_bytes()? as usize).map_err(|_| Errno::NOMEM)?;
-        let count = file.read(0, &mut bytes)?;
-        bytes.truncate(count);
-        Ok(bytes)
     }
 
     /// Syncs at once, if the store's durability asks for it.

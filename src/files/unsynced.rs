@@ -5,7 +5,7 @@ use std::vec::Vec;
 
 use smallvec::SmallVec;
 
-use super::paged::descriptor::Descriptor;
+use super::pages::descriptor::Descriptor;
 use super::paths::directories::Directory;
 use super::root::Root;
 use crate::os::disk::{Fd, FileType, Open, Reach, Stat};
@@ -65,6 +65,12 @@ impl Unsynced {
             true,
             directory.is_own(),
         )
+    }
+
+    /// The same, for `.rescind`.
+    pub fn add_home(&mut self, root: &Root) -> Result<()> {
+        self.has_names |= root.is_power;
+        self.note(root, (root.home.0, b""), (root.home.1.device, root.home.1.inode), true, true)
     }
 
     fn note(

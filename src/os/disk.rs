@@ -116,6 +116,14 @@ pub struct Boot {
     pub time: u64,
 }
 
+/// `None` in the place of `ENOENT`.
+pub(crate) fn if_there<T>(result: Io<T>) -> Io<Option<T>> {
+    match result {
+        Err(Errno::NOENT) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 pub trait Disk: Send + Sync {
     /// Opens the root for lookups, and returns its absolute path with no links in it.
     fn open_root(&self, path: &[u8]) -> Io<(Fd, Vec<u8>)>;
@@ -169,6 +177,10 @@ pub trait Disk: Send + Sync {
     /// Whether the first change of a file may copy it to another layer, with a new birth time.
     fn is_overlay(&self, fd: Fd) -> Io<bool>;
 
+    /// Nanoseconds since 1970, to a tick.
+    fn now(&self) -> u64;
+    /// This process's id, and its name as `ps` shows it.
+    fn process(&self) -> (u32, Vec<u8>);
     fn user(&self) -> u32;
     fn privileges(&self) -> Io<Privileges>;
     fn boot(&self) -> Boot;

@@ -12,6 +12,7 @@ mod operation;
 mod outsider;
 mod pages;
 mod recovery;
+mod scenarios;
 mod space;
 mod steps;
 mod trees;
@@ -31,6 +32,16 @@ fn number_in(variable: &str) -> Option<u64> {
     std::env::var(variable)
         .ok()
         .map(|text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
+}
+
+fn is_tracing() -> bool {
+    std::env::var_os("RESCIND_TRACE").is_some()
+}
+
+fn trace_end(sim: &Sim) {
+    if is_tracing() {
+        println!("[{}] the end", sim.digest());
+    }
 }
 
 fn crash_everywhere(work: Work, durability: Durability) {
@@ -119,6 +130,14 @@ fn random_runs() {
 }
 
 #[test]
+fn a_seed_leaves_the_same_bytes_each_time() {
+    for seed in 8..11 {
+        let [first, second] = [(); 2].map(|()| Script::random(seed).run().sim.digest());
+        assert_eq!(first, second, "seed {seed}");
+    }
+}
+
+#[test]
 fn each_call_fails_in_turn() {
     for (seed, work, durability) in
         [(1, Work::Pages, Power), (2, Work::Files, Power), (3, Work::Both, Process)]
@@ -132,23 +151,13 @@ fn each_call_fails_in_turn() {
     }
 }
 
-/// A second try at letting go of a lock may fail as the first did.
 #[test]
 fn three_calls_in_a_row_fail_in_turn() {
-    let script = Script { steps: 150, ..Script::random(501_790_357_602) };
+    let script =
+        Script { crashes_everywhere: false, steps: 150, ..Script::new(4, Work::Files, Power) };
     for call in 1..200 {
         let world = Script { failing: (call..call + 3).collect(), ..script.clone() }.run();
         assert!(world.sim.state().failures > 0);
-    }
-}
-
-/// In turn: the sync of a detour fails; so does that of the origin, in a root that is then copied; a
-/// new directory gets the inode of a staged one, and moving its parent back fails once; a recovery
-/// is killed just after it has marked a hold as distrusted.
-#[test]
-fn rare_runs_leave_nothing_behind() {
-    for seed in [408_050_805_366, 770_746_706_409, 924_930_188_632, 521_350_529_533] {
-        assert!(Script::random(seed).run().sim.state().failures > 0);
     }
 }
 
@@ -212,26 +221,34 @@ fn opening_names_the_feature_that_is_missing() {
     }
 }
 
-/// Takes four fifths of the time, and leaves the rest to real kills.
-#[test]
-#[ignore = "`make soak` runs it"]
-fn soak() {
-    let (start, limit) = (
-        Instant::now(),
-        Duration::from_secs(number_in("RESCIND_SOAK_SECONDS").unwrap_or(10)) * 4 / 5,
-    );
-    let first = number_in("RESCIND_SEED").unwrap_or_else(|| fastrand::u64(..1 << 40));
-    let (mut seed, mut crashes, mut failures) = (first, 0, 0);
-    while start.elapsed() < limit {
+/// Runs every kind of simulation on these seeds.
+fn run_seeds(seeds: impl Iterator<Item = u64>) {
+    let (mut runs, mut crashes, mut failures) = (0, 0, 0);
+    for seed in seeds {
         let world = Script::random(seed).run();
         if seed.is_multiple_of(4) {
             writers::run(seed);
             crashes += pages::run(seed / 4, seed.is_multiple_of(32)) as u64;
         }
-        (seed, crashes, failures) =
-            (seed + 1, crashes + world.judge.crashes, failures + world.sim.state().failures);
+        (runs, crashes, failures) =
+            (runs + 1, crashes + world.judge.crashes, failures + world.sim.state().failures);
     }
-    println!(
-        "{crashes} simulated crashes and {failures} failed calls, in seeds {first}..{seed}: nothing lost"
-    );
+    println!("[{runs} seeds] {crashes} simulated crashes, {failures} failed calls: nothing lost");
+}
+
+#[test]
+#[ignore = "`make test-seeds` runs it"]
+fn first_seeds() {
+    run_seeds(0..number_in("RESCIND_SEEDS").unwrap_or(8));
+}
+
+/// Takes four fifths of the time, and leaves the rest to real kills.
+#[test]
+#[ignore = "`make soak` runs it"]
+fn soak() {
+    let limit = Duration::from_secs(number_in("RESCIND_SOAK_SECONDS").unwrap_or(10)) * 4 / 5;
+    let first = number_in("RESCIND_SEED").unwrap_or_else(|| fastrand::u64(..1 << 40));
+    println!("from seed {first}");
+    let start = Instant::now();
+    run_seeds((first..).take_while(|_| start.elapsed() < limit));
 }

@@ -4,8 +4,8 @@ use std::slice::{from_mut, from_ref};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::paged::{Paged, Part};
 pub(crate) use super::place::{Identity, Place};
+use crate::files::pages::record::{Paged, Part};
 use crate::os::disk::{FileType, Stat};
 
 /// What tells an exchange's two files apart in a copy of the root, where identities are new.
@@ -162,6 +162,16 @@ impl<'a> Inverse<'a> {
     /// Whether it moves or changes a directory, on which the paths of other records depend.
     pub fn is_about_directory(&self) -> bool {
         self.identities().first().is_some_and(|identity| identity.is_directory)
+    }
+
+    /// Whether it stands for the newer records beneath a directory, or on the pages of a file.
+    pub fn is_share(&self) -> bool {
+        matches!(self, Self::Share(_) | Self::Paged(Paged { part: Part::Share | Part::Duty, .. }))
+    }
+
+    /// The key of its file, if that is paged.
+    pub fn paged_file(&self) -> Option<u64> {
+        if let Self::Paged(paged) = self { Some(paged.file_key) } else { None }
     }
 
     /// Whether another record on the same key, or beneath it, must wait until this one is durable.

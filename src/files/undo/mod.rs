@@ -1,8 +1,9 @@
 //! Taking file operations back.
 
-mod abandon;
 pub(crate) mod detours;
-pub(crate) mod pages;
+mod order;
 pub(crate) mod restore;
+mod restorer;
+mod round;
 pub(crate) mod settle;
 pub(crate) mod undoer;

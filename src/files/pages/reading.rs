@@ -5,13 +5,13 @@
 
 use std::vec::Vec;
 
-use super::held::AllHeld;
+use super::file::PagedFile;
+use super::record::{Paged, Part};
+use super::stakes;
 use crate::files::copies::origin::Site;
-use crate::files::paged::file::PagedFile;
-use crate::files::paged::stakes;
-use crate::files::records::paged::{Paged, Part};
 use crate::files::undo::undoer;
 use crate::os::error::Result;
+use crate::os::locked;
 use crate::store::face::Owner;
 
 /// Whose changes a read shows, beside those that have committed. It never shows aborted ones.
@@ -35,7 +35,6 @@ impl View {
 #[derive(Clone, Copy)]
 pub(super) struct Reading<'r> {
     pub site: Site<'r>,
-    pub held: &'r AllHeld,
     pub file: &'r PagedFile,
     pub view: View,
 }
@@ -70,8 +69,8 @@ impl Reading<'_> {
     }
 
     fn held_size(&self, xid: Option<u64>) -> u64 {
-        xid.and_then(|xid| self.held.find(xid, self.file.key))
-            .map_or(0, |held| held.lock().size_bytes)
+        xid.and_then(|xid| self.site.root.held.find(xid, self.file.key))
+            .map_or(0, |held| locked(&held).size_bytes)
     }
 
     pub fn size_bytes(&self) -> Result<u64> {
@@ -106,8 +105,9 @@ impl Reading<'_> {
             }
             _ => {
                 let writer = owner.map(|(owner, _)| owner.xid).or(grower);
-                if let Some(held) = writer.and_then(|xid| self.held.find(xid, self.file.key))
-                    && let Some(page) = held.lock().pages.get(&number)
+                if let Some(held) =
+                    writer.and_then(|xid| self.site.root.held.find(xid, self.file.key))
+                    && let Some(page) = locked(&held).pages.get(&number)
                 {
                     take_from(page);
                 }
