@@ -48,11 +48,18 @@ except (OSError, AttributeError, sqlite3.Error) as error:
 
 
 def _add_cause(error: sqlite3.Error, connection: sqlite3.Connection) -> None:
-    with contextlib.suppress(sqlite3.Error):
+    """Unlike the function, the pragma needs no schema, which may be what cannot be read."""
+    try:
+        # Its one column is named by its value, which spares the connection's `text_factory`.
         cursor = sqlite3.Cursor(connection)
-        (cause,) = cursor.execute("SELECT CAST(rescind_error() AS BLOB)").fetchall()[0]
-        if cause is not None:
-            error.args = (f"{error}: {os.fsdecode(cause)}",)
+        causes = [column[0] for column in cursor.execute("PRAGMA rescind_error").description or ()]
+        cursor.close()
+    except UnicodeDecodeError as undecoded:
+        causes = [os.fsdecode(undecoded.object)]
+    except sqlite3.Error:
+        return
+    if causes:
+        error.args = (f"{error}: {causes[0]}",)
 
 
 def _explained(method: _Method) -> _Method:
@@ -88,11 +95,17 @@ class _Connection(sqlite3.Connection):
 
 
 def connect(
-    path: Path, durability: Durability = "power", files: Path | None = None, **options: Any
+    path: Path,
+    durability: Durability = "power",
+    files: Path | None = None,
+    *,
+    salvage: bool = False,
+    **options: Any,
 ) -> sqlite3.Connection:
     """Opens a database, whose directory is the root of the store.
 
-    `files` names a directory beneath that for the table `rescind_files`. The options are those of
+    `files` names a directory beneath that for the table `rescind_files`. `salvage` opens it
+    read-only, even if a crash left it half changed and its undo is lost. The options are those of
     `sqlite3.connect`. With `uri=True`, `path` may be a URI with parameters such as `mode=ro`.
     """
     if durability not in ("power", "process"):
@@ -107,6 +120,8 @@ def connect(
     uri += f"{'&' if '?' in uri else '?'}vfs=rescind&durability={durability}"
     if files is not None:
         uri += f"&files={quote(c_string(files, 'files'))}"
+    if salvage:
+        uri += "&salvage=1"
     options.setdefault("factory", _Connection)
     connection: sqlite3.Connection = sqlite3.connect(uri, uri=True, **options)
     return connection

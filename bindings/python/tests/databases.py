@@ -1,6 +1,7 @@
 """What the tests of SQLite share."""
 
 import contextlib
+import itertools
 import os
 import pathlib
 import signal
@@ -12,6 +13,31 @@ import unittest
 import rescind.sqlite
 
 ROWS = 20_000
+# More than a transaction keeps in memory, so that it goes through the store.
+LARGE = "zeroblob(9000000)"
+MODES = {
+    "journal_mode": ("delete", "truncate", "persist", "memory", "off"),
+    "locking_mode": ("normal", "exclusive"),
+    "nolock": (0, 1),
+    "secure_delete": (0, 1),
+    "auto_vacuum": (0, 1, 2),
+}
+
+
+def combinations():
+    """Enough of them to have every pair of settings, or with RESCIND_SOAK all."""
+    left = [dict(zip(MODES, each, strict=True)) for each in itertools.product(*MODES.values())]
+    if os.environ.get("RESCIND_SOAK"):
+        return left
+    chosen, covered = [], set()
+
+    def new_pairs(modes):
+        return set(itertools.combinations(modes.items(), 2)) - covered
+
+    while new_pairs(best := max(left, key=lambda modes: len(new_pairs(modes)))):
+        covered |= new_pairs(best)
+        chosen.append(best)
+    return chosen
 
 
 def fill(db, rows=ROWS):
@@ -39,6 +65,11 @@ def spill(db, schema="main"):
     db.execute(f"UPDATE {schema}.t SET n = n + 1")
 
 
+def outgrow(db, schema="main"):
+    spill(db, schema)
+    db.execute(f"INSERT INTO {schema}.t VALUES (NULL, 0, {LARGE})")
+
+
 def start(work):
     """Forks. The child is killed when `work` returns, while it still holds the result."""
     if pid := os.fork():
@@ -49,6 +80,10 @@ def start(work):
     except BaseException:
         traceback.print_exc()
     os._exit(1)
+
+
+def is_running(pid):
+    return not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
 
 def join(pid):
@@ -74,8 +109,15 @@ class DatabaseTest(unittest.TestCase):
         options = {"isolation_level": None, **options}
         return self.closing(rescind.sqlite.connect(self.root / name, **options))
 
-    def stock(self, name="app.db"):
-        return self.closing(sqlite3.connect(self.root / name, isolation_level=None))
+    def connect_in(self, modes, name="app.db", **options):
+        uri = f"file:{self.root / name}?nolock={modes.get('nolock', 0)}"
+        db = self.closing(rescind.sqlite.connect(uri, uri=True, isolation_level=None, **options))
+        for pragma in modes.keys() - {"nolock", "auto_vacuum"}:
+            db.execute(f"PRAGMA {pragma} = {modes[pragma]}").fetchall()
+        return db
+
+    def stock(self, name="app.db", **options):
+        return self.closing(sqlite3.connect(self.root / name, isolation_level=None, **options))
 
     def make(self, name="app.db", rows=ROWS):
         with contextlib.closing(self.stock(name)) as db:
@@ -89,9 +131,7 @@ class DatabaseTest(unittest.TestCase):
 
     def crash(self, name="app.db", **options):
         def work():
-            spill(db := self.connect(name, **options))
-            # More than the store holds back in memory.
-            db.execute("INSERT INTO t VALUES (NULL, 1, zeroblob(5000000))")
+            outgrow(db := self.connect(name, **options))
             return db
 
         killed_after(work)

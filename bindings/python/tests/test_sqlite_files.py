@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import unittest
 
 from databases import DatabaseTest, fill, killed_after, one, total
 
@@ -92,3 +93,46 @@ class Files(DatabaseTest):
         killed_after(replace)
         self.connect(files="media")
         self.assertEqual((self.media / "a").read_bytes(), b"old")
+
+    def test_two_databases_with_one_directory_lose_no_update(self):
+        other = self.connect("other.db", files="media")
+        self.db.execute(INSERT, ("count", b"1"))
+        put = "UPDATE rescind_files SET data = ? WHERE path = ?"
+        for first, then, row in (
+            ("SELECT data FROM rescind_files", put, ("mine", "count")),
+            ("UPDATE rescind_files SET data = data + 1", None, ()),
+            ("DELETE FROM rescind_files WHERE path = 'count'", None, ()),
+            ("INSERT INTO rescind_files VALUES ('new', 'mine')", None, ()),
+        ):
+            with self.subTest(first):
+                self.db.executescript("BEGIN; UPDATE t SET n = 1")
+                self.db.execute(first).fetchall()
+                path = "new" if "new" in first else "count"
+                other.execute(INSERT.replace("INSERT", "REPLACE"), (path, b"2"))
+                if then:
+                    self.db.execute(then, row)
+                self.assertRaisesRegex(sqlite3.Error, f"has changed media/{path}", self.db.commit)
+                self.assertEqual(((self.media / path).read_bytes(), total(self.db)), (b"2", 0))
+        self.db.execute("BEGIN")
+        self.db.execute(put, ("3", "count"))
+        other.execute(put, ("4", "new"))
+        self.db.commit()
+        self.assertEqual(one(other, "SELECT sum(data) FROM rescind_files"), 7)
+
+    @unittest.skipUnless(os.geteuid() == 0, "it changes user")
+    def test_a_folder_that_may_not_be_changed_is_named_by_the_statement(self):
+        self.media.mkdir(0o755)
+        (self.media / "old").touch()
+        for path in (self.root, self.path):
+            os.chown(path, 1000, 1000)
+
+        def visit():
+            os.setuid(1000)
+            db = sqlite3.connect(f"file:{self.path}?vfs=rescind&files=media", uri=True)
+            for sql in (
+                "INSERT INTO rescind_files VALUES ('a/b', '')",
+                "DELETE FROM rescind_files",
+            ):
+                self.assertRaisesRegex(sqlite3.Error, "media: Permission denied", db.execute, sql)
+
+        killed_after(visit)

@@ -9,9 +9,10 @@ import signal
 import sqlite3
 import time
 
-from databases import DatabaseTest, join, one, start
+from databases import DatabaseTest, combinations, is_running, join, one, start
 
-SEEDS = range(int(os.environ.get("RESCIND_SEEDS", "6")))
+COMBINATIONS = combinations()
+SEEDS = range(max(len(COMBINATIONS), int(os.environ.get("RESCIND_SEEDS", "0"))))
 SCHEMA = """
     CREATE TABLE main.t (id INTEGER PRIMARY KEY, n CHECK (n < 40), pad);
     CREATE INDEX main.by_n ON t (n);
@@ -60,15 +61,20 @@ def some_transaction(rng):
     return ["BEGIN", *body, rng.choice(["COMMIT", "COMMIT", "ROLLBACK"])]
 
 
-def outcome(db, sql):
+def outcome(db, sql, modes):
+    """With journal_mode=OFF, SQLite can undo only a whole transaction."""
+    is_off = modes["journal_mode"] == "off"
     try:
-        return db.execute(sql).fetchall()
+        return None if is_off and sql.startswith("ROLLBACK TO") else db.execute(sql).fetchall()
     except sqlite3.IntegrityError:
+        if is_off and db.in_transaction:
+            db.execute("ROLLBACK")
+            db.execute("BEGIN")
         return "constraint"
     except sqlite3.OperationalError as error:
-        if "no such savepoint" not in str(error):
-            raise
-        return "no savepoint"
+        if "no such savepoint" in str(error):
+            return "no savepoint"
+        raise
 
 
 def digest(db):
@@ -81,13 +87,15 @@ class Twin(DatabaseTest):
     def pair(self, seed):
         self.setUp()
         rng = random.Random(seed)
+        self.modes = COMBINATIONS[seed % len(COMBINATIONS)]
+        modes = self.modes["locking_mode"], self.modes["journal_mode"]
+        self.has_files = modes != ("exclusive", "persist")
         self.durability = rng.choice(["power", "process"])
         self.pragmas = f"""
             PRAGMA main.cache_size = {rng.choice([2, 30, 2000])};
             PRAGMA other.cache_size = {rng.choice([2, 30])};
             PRAGMA synchronous = {rng.choice(["full", "off"])};
-            PRAGMA journal_mode = {rng.choice(["delete", "delete", "truncate", "memory"])};
-            PRAGMA locking_mode = {rng.choice(["normal", "normal", "exclusive"])};
+            PRAGMA other.journal_mode = {self.modes["journal_mode"]};
         """
         twin = self.closing(sqlite3.connect(":memory:", isolation_level=None))
         twin.executescript(f"""
@@ -95,14 +103,19 @@ class Twin(DatabaseTest):
             CREATE TABLE rescind_files (path TEXT PRIMARY KEY, data NOT NULL);
         """)
         db = self.reopen()
-        db.executescript(f"PRAGMA auto_vacuum = {rng.randrange(2)}; VACUUM; {SCHEMA}")
+        db.executescript(f"PRAGMA auto_vacuum = {self.modes['auto_vacuum']}; VACUUM; {SCHEMA}")
         return db, twin
 
     def reopen(self):
-        db = self.connect(durability=self.durability, files="media")
-        db.execute("ATTACH ? AS other", (str(self.root / "other.db"),))
+        db = self.connect_in(self.modes, durability=self.durability, files="media")
+        other = f"file:{self.root}/other.db?nolock={self.modes['nolock']}"
+        db.execute("ATTACH ? AS other", (other,))
         db.executescript(self.pragmas)
         return db
+
+    def outcome(self, db, sql):
+        is_refused = "rescind_files" in sql and not self.has_files
+        return None if is_refused else outcome(db, sql, self.modes)
 
     def assert_whole(self, db, twin):
         self.assertEqual((one(db, "PRAGMA integrity_check"), digest(db)), ("ok", digest(twin)))
@@ -120,7 +133,7 @@ class Twin(DatabaseTest):
             with self.subTest(seed=seed):
                 (db, twin), rng = self.pair(seed), random.Random(seed)
                 for sql in (sql for _ in range(40) for sql in some_transaction(rng)):
-                    self.assertEqual(outcome(db, sql), outcome(twin, sql), sql)
+                    self.assertEqual(self.outcome(db, sql), self.outcome(twin, sql), sql)
                     if rng.random() < 0.1:
                         self.assertEqual(digest(db), digest(twin), sql)
                 self.assert_whole(db, twin)
@@ -133,7 +146,7 @@ class Twin(DatabaseTest):
             for number in itertools.count(progress[0]):
                 for sql in some_transaction(random.Random(f"{seed} {number}")):
                     progress[1] += 1
-                    outcome(db, sql)
+                    self.outcome(db, sql)
                 progress[0] = number + 1
 
         for seed in SEEDS:
@@ -144,7 +157,7 @@ class Twin(DatabaseTest):
                 for _ in range(8):
                     goal = progress[1] + rng.randrange(1, 40)
                     pid, deadline = start(lambda seed=seed: work(seed)), time.monotonic() + 60
-                    while progress[1] < goal and time.monotonic() < deadline:
+                    while progress[1] < goal and is_running(pid) and time.monotonic() < deadline:
                         time.sleep(0.0005)
                     time.sleep(rng.random() / 300)
                     os.kill(pid, signal.SIGKILL)
@@ -153,7 +166,7 @@ class Twin(DatabaseTest):
                     # The transaction that was under way may have committed.
                     while replayed < progress[0] + (found != digest(twin)):
                         for sql in some_transaction(random.Random(f"{seed} {replayed}")):
-                            outcome(twin, sql)
+                            self.outcome(twin, sql)
                         replayed += 1
                     progress[0] = replayed
                     self.assert_whole(db, twin)

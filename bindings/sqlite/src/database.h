@@ -1,5 +1,11 @@
-/* One connection's database file. Locks, and reads of a whole file, go to SQLite's own "unix" VFS.
- * Writes go to a paged file, in a transaction of the store. */
+/* One connection's database file: the state that the VFS's parts share.
+ *
+ * 1. The file changes only under the exclusive lock, and only while something at `DATABASE-journal`
+ *    stops a stock SQLite from believing it: a journal that it can play back, or the sign.
+ * 2. A transaction's writes wait in memory until it commits or outgrows it. So the choice between
+ *    the journal and the store is made while the file is untouched.
+ * 3. Writes that SQLite has not committed are dropped when it unlocks the file, rolls its journal
+ *    back, or starts again with an empty cache. Every mode shows one of the three. */
 #pragma once
 
 #include <sys/queue.h>
@@ -7,63 +13,79 @@
 
 #include "roots.h"
 
-typedef struct transaction transaction;
+#define REAL(file, method, ...) ((file)->real->pMethods->method((file)->real, ##__VA_ARGS__))
 
 typedef enum {
     GUARD_UNKNOWN,
     /* It cannot go up while this connection has a lock. */
     GUARD_DOWN,
     GUARD_UP,
+    /* It is up, there is no undo, and the user has asked for the file as it is. */
+    GUARD_IGNORED,
 } guard_state;
+
+/* Where a transaction's writes go. */
+typedef enum {
+    TO_NOWHERE,
+    TO_BUFFER,
+    TO_STORE,
+    /* The target of VACUUM INTO was empty, so a journal with no pages can undo any write. */
+    TO_FILE,
+} route;
 
 typedef struct database {
     sqlite3_file base;
     LIST_ENTRY(database) link;
-    pid_t process;
-    const char *path;
-    shared_file *shared;
-    /* From the URI. `refusal` says what is wrong with it, if anything. */
+    const char *path, *journal_path;
+    char *directory;
+    /* That of `real`. */
+    int fd;
+    dev_t device;
+    ino_t inode;
+
+    /* From the URI. `refusal` says why it cannot be used, if it cannot. */
     int durability;
     char *files_directory;
     const char *refusal;
-    bool has_shared_cache;
+    bool syncs, has_shared_cache, skips_locks, salvages;
     /* Where SQLite keeps the connection that is using the file, and the one that began to write. */
     sqlite3 **user, *writer;
 
     int lock;
+    off_t pending_byte;
     guard_state guard;
-    /* Null until it is needed. */
+    /* Null while it has no use for the store. */
+    shared_file *shared;
     rescind_pages *pages;
+    struct drain *drain;
+    /* Holds the sign up while the store has its writes, and is otherwise -1. */
+    int sign_fd;
+
     bool is_cache_wrong, is_exclusive, has_persistent_journal;
-    /* A stock SQLite's hot journal is open, and protects the writes that play it back. */
+    /* SQLite is about to delete a journal that was never on the disk. */
+    bool has_closed_journal;
+    /* A journal on the disk has to be played back before the file is read. */
+    bool has_hot_journal;
+    /* SQLite has that journal open, and it protects the writes that play it back. */
     bool is_recovering;
-    /* The store has rolled back already, so the writes of SQLite's own rollback are needless. */
+    /* The transaction has been dropped already, so the writes of SQLite's own rollback are needless. */
     bool is_playing_back;
 
     /* Null until it writes. */
-    transaction *transaction;
+    struct transaction *transaction;
     struct database *next_member;
+    route route;
+    struct buffer *buffer;
     /* It has written all that it means to commit. */
     bool is_ready;
-    /* Another database's rollback took its writes too, and SQLite has not been told. */
+    /* SQLite has been told that a write failed, and may not have finished rolling back. */
+    bool has_failed;
+    /* Another database's failure or rollback took its writes, and SQLite has not been told. */
     bool has_lost_writes;
     /* What `rescind_files` will do at the commit, or null. */
     struct changes *file_changes;
+    /* Counts the transactions that have ended, whether they read or wrote. */
+    uint64_t endings;
 
     sqlite3_file real[];
 } database;
-
-extern sqlite3_vfs *real_vfs;
-
-int open_database(const char *path, sqlite3_file *file, int flags, int *out_flags);
-/* The open database whose journal has this name, at this very address, or null. */
-database *database_of_journal(const char *journal_path);
-/* Null if it does not use this VFS. */
-database *main_database(sqlite3 *connection);
-/* Refuses what will never work: bad parameters, and WAL mode. */
-int check_database(database *db);
-int refuse_wal(const char *path, int path_bytes);
-/* Fills with zeros beyond the end. */
-int read_committed(database *db, void *into, int size_bytes, sqlite3_int64 offset);
-void note_writer(database *db);
-void forget_databases(void);

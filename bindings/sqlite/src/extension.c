@@ -3,14 +3,17 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "drain.h"
 #include "files_table.h"
+#include "header.h"
 #include "journal.h"
+#include "registry.h"
+#include "sign.h"
+#include "super_journal.h"
 #include "transaction.h"
+#include "vfs_file.h"
 
 enum { OLDEST_SQLITE = 3031000 };
-
-const sqlite3_api_routines *sqlite3_api;
-sqlite3_vfs *real_vfs;
 
 static int vfs_open(sqlite3_vfs *vfs, const char *path, sqlite3_file *file, int flags, int *out_flags) {
     (void)vfs;
@@ -30,8 +33,20 @@ static int vfs_open(sqlite3_vfs *vfs, const char *path, sqlite3_file *file, int 
 static int vfs_delete(sqlite3_vfs *vfs, const char *path, int is_durable) {
     (void)vfs;
     if (is_own_super_journal(path)) return delete_super_journal(is_durable);
+    database *db = database_named(path);
+    if (db && (db->has_closed_journal || has_sign(path))) return db->has_closed_journal = false, SQLITE_OK;
     int code = real_vfs->xDelete(real_vfs, path, is_durable);
     return code == SQLITE_IOERR_DELETE_NOENT ? SQLITE_OK : code;
+}
+
+/* The sign is for stock connections. One that a crash left may have outlived the guard. */
+static bool passes_sign(const char *path) {
+    database *db = database_named(path);
+    if (db) db->has_closed_journal = false;
+    if (!db || !has_sign(path)) return false;
+    if (has_store(db->directory)) watch_drain(db);
+    else take_down_sign(path, db->directory, db->fd, db->syncs);
+    return true;
 }
 
 /* A log beside a database may hold commits, whatever the header says. SQLite will refuse it. */
@@ -40,13 +55,21 @@ static int vfs_access(sqlite3_vfs *vfs, const char *path, int flags, int *is_so)
     int code = real_vfs->xAccess(real_vfs, path, flags, is_so);
     const char *suffix = code == SQLITE_OK && *is_so ? strrchr(path, '-') : NULL;
     if (suffix && strcmp(suffix, "-wal") == 0) refuse_wal(path, (int)(suffix - path));
+    else if (suffix && passes_sign(path)) *is_so = false;
     return code;
+}
+
+static bool inherit(database *db, void *unused) {
+    (void)unused;
+    inherit_database(db);
+    return false;
 }
 
 static void forget_parent(void) {
     forget_roots();
-    forget_databases();
     forget_transactions();
+    unlock_registry();
+    any_database(inherit, NULL);
 }
 
 static sqlite3_vfs vfs;
@@ -60,7 +83,7 @@ static void make_vfs(void) {
     vfs.xOpen = vfs_open;
     vfs.xDelete = vfs_delete;
     vfs.xAccess = vfs_access;
-    pthread_atfork(NULL, NULL, forget_parent);
+    pthread_atfork(lock_registry, unlock_registry, forget_parent);
 }
 
 static void last_cause(sqlite3_context *context, int count, sqlite3_value **arguments) {
@@ -82,11 +105,18 @@ static int join_connection(sqlite3 *connection, char **error, const sqlite3_api_
     return code == SQLITE_OK ? add_files_table(connection) : code;
 }
 
+/* The message must come from that SQLite's own allocator. */
+static int refuse_second_sqlite(char **error, const sqlite3_api_routines *sqlite3_api) {
+    *error = sqlite3_mprintf("rescind is already loaded into another copy of SQLite in this process, "
+                             "and can serve only one");
+    return SQLITE_ERROR;
+}
+
 /* The library is linked so that it is never unloaded. */
 __attribute__((visibility("default"))) int sqlite3_extension_init(sqlite3 *connection, char **error,
                                                                    const sqlite3_api_routines *api) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (sqlite3_api && sqlite3_api != api) return SQLITE_ERROR; /* a second SQLite in the process */
+    if (sqlite3_api && sqlite3_api != api) return refuse_second_sqlite(error, api);
     sqlite3_api = api;
     if (sqlite3_libversion_number() < OLDEST_SQLITE) {
         *error = sqlite3_mprintf("rescind needs SQLite 3.31 or later");

@@ -1,16 +1,21 @@
 #include "files_changes.h"
 
+#include <fcntl.h>
 #include <limits.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "locks.h"
+#include "registry.h"
+
 enum { BATCH_OPERATIONS = 512, BATCH_BYTES = 8 << 20 };
-enum { PUT, FIND, READ, LIST, EACH_REMOVED, EACH_WRITTEN, STATEMENTS };
+enum { PUT, SIZE, READ, LIST, EACH_REMOVED, EACH_WRITTEN, STATEMENTS };
 
 static const char *const texts[STATEMENTS] = {
     [PUT] = "REPLACE INTO changes VALUES (?1, ?2)",
-    [FIND] = "SELECT length(data) FROM changes WHERE path = ?1",
+    [SIZE] = "SELECT length(data) FROM changes WHERE path = ?1",
     [READ] = "SELECT length(data), data FROM changes WHERE path = ?1",
     [LIST] = "SELECT path, typeof(data) = 'blob' FROM changes WHERE path >= ?1 ORDER BY path",
     [EACH_REMOVED] = "SELECT path FROM changes WHERE typeof(data) = 'null'",
@@ -24,18 +29,29 @@ struct changes {
     sqlite3_stmt *statements[STATEMENTS];
     /* How many savepoints are open, the start of the transaction among them. */
     int depth;
+    /* A tree of `version`, and the database's count of endings when it was begun. */
+    void *versions;
+    uint64_t endings;
+    /* Has an flock on the database's directory during a commit, and is otherwise -1. */
+    int directory_fd;
 };
+
+typedef struct {
+    uint64_t number;
+    const char *whole;
+} version;
 
 changes *new_changes(database *db) {
     changes *self = calloc(1, sizeof *self);
-    if (self) self->db = db;
+    if (self) *self = (changes){.db = db, .directory_fd = -1};
     return self;
 }
 
 static void close_rows(changes *self) {
     for (int at = 0; at < STATEMENTS; at++) sqlite3_finalize(self->statements[at]);
     sqlite3_close(self->rows);
-    *self = (changes){.db = self->db};
+    tdestroy(self->versions, free);
+    *self = (changes){.db = self->db, .directory_fd = -1};
 }
 
 void free_changes(changes *self) {
@@ -92,6 +108,7 @@ int roll_back_changes(changes *self, int level) {
 }
 
 void discard_changes(changes *self) {
+    self->db->endings++;
     if (self->depth > 0 && sqlite3_exec(self->rows, "ROLLBACK", NULL, NULL, NULL) != SQLITE_OK)
         close_rows(self);
     self->depth = 0;
@@ -113,7 +130,7 @@ int find_change(changes *self, const char *path, change_kind *kind, sqlite3_int6
                 sqlite3_context *contents) {
     *kind = UNCHANGED;
     if (self->depth == 0) return SQLITE_OK;
-    sqlite3_stmt *find = with_path(self, contents ? READ : FIND, path);
+    sqlite3_stmt *find = with_path(self, contents ? READ : SIZE, path);
     if (sqlite3_step(find) == SQLITE_ROW)
         *kind = sqlite3_column_type(find, 0) == SQLITE_NULL ? REMOVED : WRITTEN;
     if (*kind == WRITTEN && size_bytes) *size_bytes = sqlite3_column_int64(find, 0);
@@ -135,8 +152,39 @@ int list_written(changes *self, const char *directory, size_t most, path_list *l
     return code == SQLITE_OK ? ended : code;
 }
 
+static int by_path(const void *one, const void *other) {
+    return strcmp(((const version *)one)->whole, ((const version *)other)->whole);
+}
+
+static const version *noted_version(changes *self, const char *whole) {
+    if (self->endings != self->db->endings) {
+        tdestroy(self->versions, free);
+        self->versions = NULL;
+        self->endings = self->db->endings;
+    }
+    version **found = tfind(&(version){.whole = whole}, &self->versions, by_path);
+    return found ? *found : NULL;
+}
+
+int note_version(changes *self, const char *path) {
+    char whole[PATH_MAX];
+    int code = path_from_root(self->db, path, whole);
+    if (code != SQLITE_OK || noted_version(self, whole)) return code;
+    version *new = malloc(sizeof *new + strlen(whole) + 1);
+    if (new) *new = (version){version_at(self->db, whole), strcpy((char *)(new + 1), whole)};
+    return new && tsearch(new, &self->versions, by_path) ? SQLITE_OK : (free(new), SQLITE_NOMEM);
+}
+
+static int check_version(changes *self, const char *whole) {
+    const version *noted = noted_version(self, whole);
+    if (!noted || noted->number == version_at(self->db, whole)) return SQLITE_OK;
+    return refuse(SQLITE_IOERR, "another database or program has changed %s during this transaction, "
+                                "which has been rolled back and can be tried again", whole);
+}
+
 /* Operations that share their syncs. Each owns its path and its data. */
 typedef struct {
+    shared_file *shared;
     rescind_transaction *handle;
     rescind_file_operation operations[BATCH_OPERATIONS];
     size_t count, size_bytes;
@@ -144,7 +192,7 @@ typedef struct {
 
 static int flush(batch *self, int code) {
     if (code == SQLITE_OK && self->count > 0)
-        code = store_result(rescind_transaction_apply(self->handle, self->operations, self->count));
+        code = file_result(self->shared, rescind_transaction_apply(self->handle, self->operations, self->count));
     while (self->count > 0) free((char *)self->operations[--self->count].path);
     self->size_bytes = 0;
     return code;
@@ -186,6 +234,7 @@ static int add_each(changes *self, batch *batch, int which) {
         const char *path = (const char *)sqlite3_column_text(each, 0);
         entry_kind kind;
         code = path ? path_from_root(self->db, path, whole) : SQLITE_NOMEM;
+        if (code == SQLITE_OK) code = check_version(self, whole);
         if (code == SQLITE_OK) code = look_at(self->db, whole, &kind, NULL);
         if (code != SQLITE_OK) break;
         if (which == EACH_REMOVED) {
@@ -205,13 +254,21 @@ static int add_each(changes *self, batch *batch, int which) {
 }
 
 int apply_changes(changes *self, rescind_transaction *handle) {
+    self->directory_fd = open(self->db->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (self->directory_fd < 0 || !take_flock(self->directory_fd, true))
+        return system_failure("waiting for another commit of files in", self->db->directory);
     batch *operations = malloc(sizeof *operations);
     if (!operations) return SQLITE_IOERR_NOMEM;
+    operations->shared = self->db->shared;
     operations->handle = handle;
     operations->count = operations->size_bytes = 0;
     int code = add_each(self, operations, EACH_REMOVED);
     code = flush(operations, code == SQLITE_OK ? add_each(self, operations, EACH_WRITTEN) : code);
     free(operations);
-    /* Any other code would leave the uncommitted pages in SQLite's cache. */
-    return code == SQLITE_OK || code == SQLITE_FULL ? code : SQLITE_IOERR;
+    return code;
+}
+
+void release_files(changes *self) {
+    if (self->directory_fd >= 0) drop_flock(self->directory_fd);
+    self->directory_fd = -1;
 }

@@ -27,4 +27,11 @@ int find_change(changes *self, const char *path, change_kind *kind, sqlite3_int6
 /* Adds up to `most` written files beneath a directory, whose path is empty or ends in a slash. */
 int list_written(changes *self, const char *directory, size_t most, path_list *list);
 
+/* SQLite's locks do not keep out another database that has the same directory. So a transaction
+ * notes the version of each file before it relies on it, and cannot commit a change to one that has
+ * changed since. */
+int note_version(changes *self, const char *path);
+
+/* Keeps the directory's other databases from doing so until `release_files`, even if it fails. */
 int apply_changes(changes *self, rescind_transaction *handle);
+void release_files(changes *self);

@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "reading.h"
+
 static bool is_part(const char *part, size_t size_bytes, const char *name) {
     return size_bytes == strlen(name) && memcmp(part, name, size_bytes) == 0;
 }
@@ -49,21 +51,21 @@ int path_from_root(const database *db, const char *path, char *whole) {
 int settle_path(database *db, const char *path) {
     char whole[PATH_MAX];
     int code = path_from_root(db, path, whole);
-    if (code != SQLITE_OK || !has_store(root_of(db->shared))) return code;
+    if (code != SQLITE_OK || !has_store(db->directory)) return code;
     rescind_store *store;
-    if ((code = open_store(root_of(db->shared), db->durability, false, &store)) != SQLITE_OK) return code;
+    if ((code = reach_store(db, false, &store)) != SQLITE_OK) return code;
     rescind_status status = rescind_store_settle(store, whole);
     /* Those come of links, which lead to no row. */
     bool is_link = status == RESCIND_ERR_OUTSIDE_ROOT ||
                    (status == RESCIND_ERR_IO && rescind_last_error()->system_error == ELOOP);
-    return is_link ? SQLITE_OK : store_result(status);
+    return is_link ? SQLITE_OK : file_result(db->shared, status);
 }
 
 /* Like open, one part at a time. */
 static int open_beneath(const database *db, const char *whole, int flags) {
     char parts[PATH_MAX], *rest;
     snprintf(parts, sizeof parts, "%s", whole);
-    int fd = open(root_path(root_of(db->shared)), O_PATH | O_DIRECTORY | O_CLOEXEC);
+    int fd = open(db->directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
     for (char *part = strtok_r(parts, "/", &rest), *next; part && fd >= 0; part = next) {
         next = strtok_r(NULL, "/", &rest);
         int parent = fd;
@@ -88,6 +90,39 @@ int look_at(const database *db, const char *whole, entry_kind *kind, sqlite3_int
     close(fd);
     *kind = S_ISREG(status.st_mode) ? ENTRY_FILE : S_ISDIR(status.st_mode) ? ENTRY_DIRECTORY : ENTRY_OTHER;
     if (size_bytes) *size_bytes = status.st_size;
+    return code;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ value) * 0x100000001b3 + (hash >> 32); }
+
+/* An inode's number can come back within one tick of the clock, but not its handle. */
+uint64_t version_at(const database *db, const char *whole) {
+    int fd = open_beneath(db, whole, O_PATH), mount;
+    if (fd < 0) return 0;
+    struct stat status = {0};
+    union {
+        struct file_handle handle;
+        uint64_t words[1 + MAX_HANDLE_SZ / 8];
+    } name = {.words = {0}};
+    name.handle.handle_bytes = MAX_HANDLE_SZ;
+    fstat(fd, &status);
+    name_to_handle_at(fd, "", &name.handle, &mount, AT_EMPTY_PATH);
+    close(fd);
+    uint64_t hash = mix(mix(mix(status.st_ino, status.st_size), status.st_mtim.tv_sec), status.st_mtim.tv_nsec);
+    for (size_t at = 0; at < sizeof name.words / 8; at++) hash = mix(hash, name.words[at]);
+    return hash;
+}
+
+int check_writable(const database *db, const char *path) {
+    char whole[PATH_MAX];
+    int code = path_from_root(db, path, whole), fd = -1;
+    for (char *slash; code == SQLITE_OK && fd < 0 && (slash = strrchr(whole, '/'));) {
+        *slash = 0;
+        fd = open_beneath(db, whole, O_PATH | O_DIRECTORY);
+    }
+    if (fd < 0) return code;
+    if (faccessat(fd, ".", W_OK, AT_EACCESS) != 0) code = refuse(SQLITE_ERROR, "changing %s/%s: %m", db->directory, whole);
+    close(fd);
     return code;
 }
 

@@ -21,6 +21,10 @@ int path_from_root(const database *db, const char *path, char *whole);
 int settle_path(database *db, const char *path);
 /* What is at a settled path from the root. `size_bytes` may be null. */
 int look_at(const database *db, const char *whole, entry_kind *kind, sqlite3_int64 *size_bytes);
+/* A number that changes when the file at a path from the root does. 0 if there is none. */
+uint64_t version_at(const database *db, const char *whole);
+/* Refuses a path whose nearest directory may not be changed, while there is a way to say so. */
+int check_writable(const database *db, const char *path);
 /* `bytes` is to be freed. */
 int read_file(const database *db, const char *path, int most_bytes, char **bytes, size_t *size_bytes);
 /* Adds the files beneath a settled directory, whose path is empty or ends in a slash. */

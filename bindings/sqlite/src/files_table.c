@@ -7,6 +7,7 @@
 
 #include "files_changes.h"
 #include "transaction.h"
+#include "vfs_file.h"
 
 enum { PATH, DATA, SIZE };
 enum { EVERY_PATH, ONE_PATH, BETWEEN_PATHS };
@@ -93,11 +94,18 @@ static int kind_at(table *self, const char *path, entry_kind *kind, sqlite3_int6
     return code == SQLITE_OK ? look_at(self->db, whole, kind, size_bytes) : code;
 }
 
+/* A statement that only reads, outside a transaction, leaves nothing to rely on it. */
+static int rely_on(table *self, const char *path) {
+    bool is_alone = !self->db->file_changes && sqlite3_get_autocommit(self->connection);
+    return is_alone ? SQLITE_OK : note_version(self->changes, path);
+}
+
 static int find_one(table *self, sqlite3_value *given, path_list *found) {
     const char *path = (const char *)sqlite3_value_text(given);
     if (!path || path_fault(path, sqlite3_value_bytes(given))) return SQLITE_OK;
     entry_kind kind;
     int code = settle_path(self->db, path);
+    if (code == SQLITE_OK) code = rely_on(self, path);
     if (code == SQLITE_OK) code = kind_at(self, path, &kind, NULL);
     return code == SQLITE_OK && kind == ENTRY_FILE ? add_path(found, path) : code;
 }
@@ -171,11 +179,13 @@ static int give_contents(table *self, const char *path, sqlite3_context *result)
 static int cursor_column(sqlite3_vtab_cursor *base, sqlite3_context *result, int column) {
     table *files = (table *)base->pVtab;
     const char *path = ((cursor *)base)->found.paths[((cursor *)base)->at];
+    int code = column == PATH ? SQLITE_OK : rely_on(files, path);
+    if (code != SQLITE_OK) return explained(files, code);
     if (column == DATA) return explained(files, give_contents(files, path, result));
     if (column == PATH) return sqlite3_result_text(result, path, -1, SQLITE_TRANSIENT), SQLITE_OK;
     entry_kind kind;
     sqlite3_int64 size_bytes;
-    int code = kind_at(files, path, &kind, &size_bytes);
+    code = kind_at(files, path, &kind, &size_bytes);
     if (code == SQLITE_OK && kind == ENTRY_FILE) sqlite3_result_int64(result, size_bytes);
     return explained(files, code);
 }
@@ -218,8 +228,11 @@ static int check_place(table *self, const char *path, const char *leaving) {
     char directory[PATH_MAX + 1];
     path_list beneath = {0};
     entry_kind kind;
+    bool replaces = sqlite3_vtab_on_conflict(self->connection) == SQLITE_REPLACE;
     int code = settle_path(self->db, path);
     if (code == SQLITE_OK) code = check_parents(self, path, leaving);
+    if (code == SQLITE_OK) code = check_writable(self->db, path);
+    if (code == SQLITE_OK && !replaces) code = rely_on(self, path);
     if (code == SQLITE_OK) code = kind_at(self, path, &kind, NULL);
     snprintf(directory, sizeof directory, "%s/", path);
     if (code == SQLITE_OK) code = list_written(self->changes, directory, 1, &beneath);
@@ -228,8 +241,7 @@ static int check_place(table *self, const char *path, const char *leaving) {
     if (code != SQLITE_OK) return code;
     if (kind == ENTRY_DIRECTORY) return refuse(SQLITE_ERROR, "%s is a directory", path);
     if (kind == ENTRY_OTHER) return refuse(SQLITE_ERROR, "%s is a link or a device", path);
-    bool may_replace = (leaving && strcmp(path, leaving) == 0) ||
-                       sqlite3_vtab_on_conflict(self->connection) == SQLITE_REPLACE;
+    bool may_replace = replaces || (leaving && strcmp(path, leaving) == 0);
     if (kind == ENTRY_FILE && !may_replace) return refuse(SQLITE_CONSTRAINT, "%s exists", path);
     return SQLITE_OK;
 }
@@ -256,6 +268,8 @@ static int table_update(sqlite3_vtab *base, int count, sqlite3_value **values, s
     table *self = (table *)base;
     const char *old_path = (const char *)sqlite3_value_text(values[0]);
     if (!old_path && sqlite3_value_type(values[0]) != SQLITE_NULL) return SQLITE_NOMEM;
+    int code = old_path ? check_writable(self->db, old_path) : SQLITE_OK;
+    if (code != SQLITE_OK) return explained(self, code);
     return explained(self, count == 1 ? put_change(self->changes, old_path, NULL, 0)
                                       : put_row(self, old_path, values + 2));
 }

@@ -1,11 +1,12 @@
 #include "journal.h"
 
-#include <endian.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "connection.h"
+#include "journal_format.h"
+#include "reading.h"
+#include "registry.h"
 #include "transaction.h"
 
 /* A ROLLBACK of more pages makes SQLite drop its cache, rather than mend it page by page. */
@@ -13,21 +14,16 @@
 #define PLAYED_BACK_PAGES 100
 #endif
 
-/* The header, with the offsets of its fields. Each entry is a page's number, image and checksum. */
-enum { HEADER_BYTES = 28, SEED_AT = 12, SECTOR_BYTES_AT = 20, PAGE_BYTES_AT = 24 };
-/* The last write of a super-journal's name, which SQLite follows with a question about the size. */
-enum { MAGIC_BYTES = 8 };
-
 typedef struct {
     sqlite3_file base;
     database *db;
-    /* It is a stock SQLite's, on the disk. */
+    /* It is on the disk, where a crash left it. */
     bool is_real;
     /* Zeros between transactions. */
-    unsigned char header[HEADER_BYTES];
+    unsigned char header[JOURNAL_HEADER_BYTES];
     uint32_t *numbers;
     size_t count, capacity;
-    /* Of an entry that is being written: its number, as in the file, and whether its image came. */
+    /* Of an entry that is being written: its number, and whether its image came. */
     uint32_t next_number;
     bool has_image, has_named_super_journal;
     /* The entry that was read last, and its index plus one. */
@@ -38,13 +34,7 @@ typedef struct {
 
 const int journal_bytes = sizeof(journal);
 
-#define REAL(self, method, ...) ((self)->real->pMethods->method((self)->real, ##__VA_ARGS__))
-
-static uint32_t field(const journal *self, int at) {
-    uint32_t value;
-    memcpy(&value, self->header + at, sizeof value);
-    return be32toh(value);
-}
+static uint32_t field(const journal *self, int at) { return get_number(self->header + at); }
 
 static size_t entry_bytes(const journal *self) { return field(self, PAGE_BYTES_AT) + 8; }
 
@@ -54,7 +44,7 @@ static sqlite3_int64 end_of(const journal *self) {
 
 static void reset(journal *self) {
     free(self->entry);
-    memset(self->header, 0, HEADER_BYTES);
+    memset(self->header, 0, JOURNAL_HEADER_BYTES);
     self->entry = NULL;
     self->count = self->entry_read = 0;
     self->has_image = self->has_named_super_journal = self->db->is_playing_back = false;
@@ -80,19 +70,22 @@ static int add_entry(journal *self) {
 
 static int journal_write(sqlite3_file *file, const void *bytes, int size_bytes, sqlite3_int64 offset) {
     journal *self = (journal *)file;
-    bool is_header = offset == 0 && size_bytes >= HEADER_BYTES;
+    bool is_header = offset == 0 && size_bytes >= JOURNAL_HEADER_BYTES;
     if (self->is_real && !(is_header && *(const char *)bytes))
         return REAL(self, xWrite, bytes, size_bytes, offset);
     if (is_header) {
         reset(self);
-        memcpy(self->header, bytes, HEADER_BYTES);
+        memcpy(self->header, bytes, JOURNAL_HEADER_BYTES);
+        self->db->has_failed = false;
         note_writer(self->db);
+        forget_rtree_writes(self->db);
         return leave_disk(self);
     }
     sqlite3_int64 within = offset - end_of(self), page_bytes = field(self, PAGE_BYTES_AT);
     bool ends_entry = self->has_image && within == 4 + page_bytes;
-    if (within == 0 && size_bytes == 4) memcpy(&self->next_number, bytes, 4);
+    if (within == 0 && size_bytes == 4) self->next_number = get_number(bytes);
     self->has_image = within == 4 && size_bytes == page_bytes;
+    /* That ends a super-journal's name, which SQLite follows with a question about the size. */
     self->has_named_super_journal = size_bytes == MAGIC_BYTES;
     return ends_entry ? add_entry(self) : SQLITE_OK;
 }
@@ -101,15 +94,11 @@ static int make_entry(journal *self, size_t index) {
     if (self->entry_read == index + 1) return SQLITE_OK;
     if (!self->entry && !(self->entry = malloc(entry_bytes(self)))) return SQLITE_IOERR_NOMEM;
     int page_bytes = (int)field(self, PAGE_BYTES_AT);
-    sqlite3_int64 offset = (be32toh(self->numbers[index]) - 1LL) * page_bytes;
+    sqlite3_int64 offset = (self->numbers[index] - 1LL) * page_bytes;
     self->entry_read = 0;
-    int code = read_committed(self->db, self->entry + 4, page_bytes, offset);
-    if (code != SQLITE_OK) return code;
-    uint32_t checksum = field(self, SEED_AT);
-    for (int at = page_bytes - 200; at > 0; at -= 200) checksum += self->entry[4 + at];
-    checksum = htobe32(checksum);
-    memcpy(self->entry, &self->numbers[index], 4);
-    memcpy(self->entry + 4 + page_bytes, &checksum, 4);
+    int code = read_view(self->db, RESCIND_VIEW_COMMITTED, self->entry + 4, page_bytes, offset);
+    if (code != SQLITE_OK && code != SQLITE_IOERR_SHORT_READ) return code;
+    frame_entry(self->entry, self->numbers[index], page_bytes, field(self, SEED_AT));
     self->entry_read = index + 1;
     return SQLITE_OK;
 }
@@ -117,11 +106,16 @@ static int make_entry(journal *self, size_t index) {
 /* SQLite never reads across the edge of the header or of an entry. */
 static int journal_read(sqlite3_file *file, void *into, int size_bytes, sqlite3_int64 offset) {
     journal *self = (journal *)file;
-    if (self->is_real) return REAL(self, xRead, into, size_bytes, offset);
+    if (self->is_real) {
+        int code = REAL(self, xRead, into, size_bytes, offset);
+        /* That is how SQLite asks whether it is hot. With journal_mode=OFF it then leaves it there. */
+        if (offset == 0 && size_bytes == 1 && *(char *)into) self->db->has_hot_journal = true;
+        return code;
+    }
     sqlite3_int64 in_entries = offset - field(self, SECTOR_BYTES_AT);
     memset(into, 0, size_bytes);
     if (offset + size_bytes > end_of(self)) return SQLITE_IOERR_SHORT_READ;
-    if (offset + size_bytes <= HEADER_BYTES) memcpy(into, self->header + offset, size_bytes);
+    if (offset + size_bytes <= JOURNAL_HEADER_BYTES) memcpy(into, self->header + offset, size_bytes);
     if (in_entries < 0) return SQLITE_OK;
     size_t within = in_entries % entry_bytes(self);
     if (within + size_bytes > entry_bytes(self))
@@ -131,17 +125,9 @@ static int journal_read(sqlite3_file *file, void *into, int size_bytes, sqlite3_
     return code;
 }
 
-/* Whether any statement but the one that rolls back could still need the cache. */
-static bool has_readers(const database *db) {
-    if (db->has_shared_cache || !db->user) return true;
-    int busy = 0;
-    for (sqlite3_stmt *each = NULL; busy < 2 && (each = sqlite3_next_stmt(*db->user, each));)
-        busy += sqlite3_stmt_busy(each);
-    return busy > 1;
-}
-
 /* A rollback starts by asking for the size. An I/O error then makes SQLite drop its cache and leave
- * recovery to the next reader, and the ROLLBACK still succeeds. */
+ * recovery to the next reader, and the ROLLBACK still succeeds. But after a failure, under
+ * locking_mode=EXCLUSIVE, it is that reader who asks. */
 static int journal_size(sqlite3_file *file, sqlite3_int64 *size_bytes) {
     journal *self = (journal *)file;
     if (self->is_real) return REAL(self, xFileSize, size_bytes);
@@ -150,7 +136,8 @@ static int journal_size(sqlite3_file *file, sqlite3_int64 *size_bytes) {
     *size_bytes = end_of(self);
     if (!is_rollback) return SQLITE_OK;
     abort_transaction(self->db);
-    if (self->count > PLAYED_BACK_PAGES && !has_readers(self->db)) {
+    bool may_be_reader = self->db->has_failed || self->db->is_playing_back;
+    if (self->count > PLAYED_BACK_PAGES && !may_be_reader && !has_readers(self->db)) {
         reset(self);
         return SQLITE_IOERR;
     }
@@ -174,15 +161,16 @@ static int journal_close(sqlite3_file *file) {
     journal *self = (journal *)file;
     reset(self);
     free(self->numbers);
+    self->db->has_closed_journal = !self->is_real;
     return leave_disk(self);
 }
 
-static int no_control(sqlite3_file *file, int operation, void *argument) {
+int no_control(sqlite3_file *file, int operation, void *argument) {
     (void)file, (void)operation, (void)argument;
     return SQLITE_NOTFOUND;
 }
 
-static int is_sequential(sqlite3_file *file) {
+int is_sequential(sqlite3_file *file) {
     (void)file;
     return SQLITE_IOCAP_SEQUENTIAL;
 }
@@ -194,51 +182,12 @@ int open_journal(const char *path, sqlite3_file *file, int flags, int *out_flags
         .xFileControl = no_control, .xDeviceCharacteristics = is_sequential,
     };
     journal *self = (journal *)file;
-    *self = (journal){.db = database_of_journal(path), .is_real = !(flags & SQLITE_OPEN_CREATE)};
-    if (!self->db) return refuse(SQLITE_IOERR, "a connection cannot be used across a fork");
+    *self = (journal){.db = database_named(path), .is_real = !(flags & SQLITE_OPEN_CREATE)};
+    if (!self->db) return real_vfs->xOpen(real_vfs, path, file, flags, out_flags);
     if (out_flags) *out_flags = flags;
     int code = self->is_real ? real_vfs->xOpen(real_vfs, path, self->real, flags, out_flags) : SQLITE_OK;
     if (code != SQLITE_OK) return code;
     self->db->is_recovering = self->is_real && flags & SQLITE_OPEN_READWRITE;
     self->base.pMethods = &methods;
     return SQLITE_OK;
-}
-
-/* A commit makes, fills and deletes its super-journal without leaving its thread. */
-static _Thread_local struct {
-    char path[PATH_MAX];
-    database *first;
-} super;
-
-int refuse_other_vfs(void) {
-    return refuse(SQLITE_IOERR,
-                  "a transaction cannot commit in one database that uses rescind and one that does not");
-}
-
-static int list_journal(sqlite3_file *file, const void *path, int size_bytes, sqlite3_int64 offset) {
-    (void)file, (void)size_bytes;
-    database *db = database_of_journal(path);
-    if (offset == 0) super.first = db;
-    return db ? SQLITE_OK : refuse_other_vfs();
-}
-
-static int close_super_journal(sqlite3_file *file) {
-    (void)file;
-    return SQLITE_OK;
-}
-
-void open_super_journal(const char *path, sqlite3_file *file) {
-    static const sqlite3_io_methods methods = {
-        .iVersion = 1, .xClose = close_super_journal, .xWrite = list_journal,
-        .xFileControl = no_control, .xDeviceCharacteristics = is_sequential,
-    };
-    snprintf(super.path, sizeof super.path, "%s", path);
-    file->pMethods = &methods;
-}
-
-bool is_own_super_journal(const char *path) { return strcmp(path, super.path) == 0; }
-
-int delete_super_journal(bool commits) {
-    super.path[0] = 0;
-    return commits ? commit_transaction(super.first) : SQLITE_OK;
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,11 +11,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifndef DEFAULT_DURABILITY
-#define DEFAULT_DURABILITY RESCIND_DURABILITY_POWER
-#endif
 /* Whatever SQLite's page size, which VACUUM and a backup can change within a transaction. */
 enum { PAGE_BYTES = 4096 };
+
+typedef struct root root;
 
 struct shared_file {
     LIST_ENTRY(shared_file) link;
@@ -29,6 +29,9 @@ struct root {
     int users;
     dev_t device;
     ino_t inode;
+    atomic_bool is_retired;
+    /* That of `.rescind`, once the store is open. */
+    _Atomic ino_t home;
     /* Guards the fields below and the files' own, and is held while the store opens. */
     pthread_mutex_t mutex;
     LIST_HEAD(, shared_file) files;
@@ -45,12 +48,35 @@ void forget_roots(void) {
     LIST_INIT(&roots);
 }
 
+static ino_t home_in(const char *directory) {
+    char path[PATH_MAX];
+    struct stat status;
+    snprintf(path, sizeof path, "%s/.rescind", directory);
+    return stat(path, &status) == 0 ? status.st_ino : errno == ENOENT ? 0 : (ino_t)-1;
+}
+
+bool has_store(const char *directory) { return home_in(directory) != 0; }
+
+static bool has_retired(root *root) {
+    if (root->home && root->home != home_in(root->path)) root->is_retired = true;
+    return root->is_retired;
+}
+
+bool is_retired(shared_file *file) { return has_retired(file->root); }
+
+int file_result(shared_file *file, rescind_status status) {
+    if (status == RESCIND_ERR_REOPEN_NEEDED || status == RESCIND_ERR_OUTCOME_UNKNOWN ||
+        (status == RESCIND_ERR_IO && rescind_last_error()->system_error == EIO))
+        file->root->is_retired = true;
+    return store_result(status);
+}
+
 static root *share_root(const char *path, const struct stat *status) {
     root *found;
     pthread_mutex_lock(&roots_mutex);
     LIST_FOREACH(found, &roots, link)
         if (found->device == status->st_dev && found->inode == status->st_ino &&
-            strcmp(found->path, path) == 0)
+            strcmp(found->path, path) == 0 && !has_retired(found))
             break;
     if (!found && (found = calloc(1, sizeof *found + strlen(path) + 1))) {
         found->device = status->st_dev;
@@ -70,19 +96,24 @@ static void unshare_root(root *root) {
     if (is_last) LIST_REMOVE(root, link);
     pthread_mutex_unlock(&roots_mutex);
     if (!is_last) return;
-    if (root->store) store_result(rescind_store_close(root->store));
+    if (root->store) rescind_store_close(root->store);
     pthread_mutex_destroy(&root->mutex);
     free(root);
 }
 
+char *directory_of(const char *path) {
+    size_t length = strrchr(path, '/') - path;
+    return strndup(path, length > 0 ? length : 1);
+}
+
 int share_file(const char *path, shared_file **file) {
     const char *name = strrchr(path, '/') + 1;
-    char directory[PATH_MAX];
-    snprintf(directory, sizeof directory, "%.*s", name - path > 1 ? (int)(name - path - 1) : 1, path);
+    char *directory = directory_of(path);
     struct stat status;
-    if (stat(directory, &status) != 0) return refuse(SQLITE_CANTOPEN, "%s: %m", directory);
+    if (!directory || stat(directory, &status) != 0) return free(directory), system_failure("finding", path);
     root *root = share_root(directory, &status);
-    if (!root) return SQLITE_NOMEM;
+    free(directory);
+    if (!root) return SQLITE_IOERR_NOMEM;
 
     shared_file *found;
     pthread_mutex_lock(&root->mutex);
@@ -97,21 +128,22 @@ int share_file(const char *path, shared_file **file) {
     pthread_mutex_unlock(&root->mutex);
     if (!found) unshare_root(root);
     *file = found;
-    return found ? SQLITE_OK : SQLITE_NOMEM;
+    return found ? SQLITE_OK : SQLITE_IOERR_NOMEM;
 }
 
-void unshare_file(shared_file *file, bool settles) {
+shared_file *share_again(shared_file *file) {
+    pthread_mutex_lock(&roots_mutex);
+    file->root->users++;
+    pthread_mutex_unlock(&roots_mutex);
+    pthread_mutex_lock(&file->root->mutex);
+    file->users++;
+    pthread_mutex_unlock(&file->root->mutex);
+    return file;
+}
+
+void unshare_file(shared_file *file) {
     root *root = file->root;
     pthread_mutex_lock(&root->mutex);
-    while (settles && file->users == 1) {
-        /* The directory's other databases need not wait for this. */
-        pthread_mutex_unlock(&root->mutex);
-        rescind_store *store;
-        if (open_store(root, ANY_DURABILITY, false, &store) == SQLITE_OK)
-            store_result(rescind_store_settle(store, file->name));
-        settles = false;
-        pthread_mutex_lock(&root->mutex);
-    }
     if (--file->users == 0) {
         LIST_REMOVE(file, link);
         if (file->pages) rescind_pages_close(file->pages);
@@ -119,16 +151,6 @@ void unshare_file(shared_file *file, bool settles) {
     }
     pthread_mutex_unlock(&root->mutex);
     unshare_root(root);
-}
-
-root *root_of(const shared_file *file) { return file->root; }
-
-const char *root_path(const root *root) { return root->path; }
-
-bool has_store(const root *root) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/.rescind", root->path);
-    return access(path, F_OK) == 0 || errno != ENOENT;
 }
 
 static rescind_status open_with(root *root, uint32_t flags, rescind_store **store) {
@@ -145,12 +167,17 @@ static bool has_nothing_to_undo(root *root) {
     return count == 0;
 }
 
-static int open_unopened(root *root, int durability, bool may_create) {
-    if (!may_create && !has_store(root))
-        return refuse(SQLITE_CANTOPEN,
-                      "a database in %s is half changed, and no .rescind is beside it: it is a copy "
-                      "of one that was in use, or was moved before `rescind recover` had run",
-                      root->path);
+static int refuse_half_changed(const shared_file *file, const char *lack) {
+    return refuse(SQLITE_CANTOPEN,
+                  "%s/%s is half changed, and %s: it is a copy of a database that was in use, or was "
+                  "parted from its .rescind before `rescind recover` had run. If that cannot be put "
+                  "back, salvage=1 opens it read-only as it is, which may hold half a transaction",
+                  file->root->path, file->name, lack);
+}
+
+static int open_unopened(shared_file *file, int durability, bool may_create) {
+    root *root = file->root;
+    if (!may_create && !has_store(root->path)) return refuse_half_changed(file, "no .rescind is beside it");
     root->durability = durability == ANY_DURABILITY ? DEFAULT_DURABILITY : durability;
     rescind_status status = open_with(root, 0, &root->store);
     if (status == RESCIND_ERR_STATE && durability == ANY_DURABILITY) {
@@ -164,14 +191,16 @@ static int open_unopened(root *root, int durability, bool may_create) {
     int number = status == RESCIND_ERR_IO ? rescind_last_error()->system_error : 0;
     if (number == EACCES || number == EPERM || number == EROFS)
         return refuse(SQLITE_READONLY,
-                      "only the owner of %s/.rescind can change or recover a database there: %s",
+                      "only the owner of %s/.rescind can recover a database there, or make a large change: %s",
                       root->path, rescind_last_error()->message);
+    if (status == RESCIND_OK) root->home = home_in(root->path);
     return store_result(status);
 }
 
-int open_store(root *root, int durability, bool may_create, rescind_store **store) {
+int open_store(shared_file *file, int durability, bool may_create, rescind_store **store) {
+    root *root = file->root;
     pthread_mutex_lock(&root->mutex);
-    int code = root->store ? SQLITE_OK : open_unopened(root, durability, may_create);
+    int code = root->store ? SQLITE_OK : open_unopened(file, durability, may_create);
     if (code == SQLITE_OK && durability != ANY_DURABILITY && durability != root->durability)
         code = refuse(SQLITE_IOERR, "the databases in %s are in use at the other durability",
                       root->path);
@@ -180,15 +209,20 @@ int open_store(root *root, int durability, bool may_create, rescind_store **stor
     return code;
 }
 
-int open_pages(shared_file *file, int durability, bool may_create, rescind_pages **pages) {
+int open_pages(shared_file *file, rescind_pages **pages) {
     static const rescind_guard guard = {GUARD_OFFSET, SPARE_OFFSET};
-    rescind_store *store;
-    int code = open_store(file->root, durability, may_create, &store);
-    if (code != SQLITE_OK) return code;
+    rescind_status status = RESCIND_OK;
     pthread_mutex_lock(&file->root->mutex);
-    if (!file->pages)
-        code = store_result(rescind_store_pages(store, file->name, PAGE_BYTES, &guard, &file->pages));
+    if (!file->pages) status = rescind_store_pages(file->root->store, file->name, PAGE_BYTES, &guard, &file->pages);
     *pages = file->pages;
     pthread_mutex_unlock(&file->root->mutex);
-    return code;
+    return status == RESCIND_ERR_UNRESTORED ? refuse_half_changed(file, "the .rescind beside it cannot undo that")
+                                            : file_result(file, status);
+}
+
+int settle_file(shared_file *file, int durability) {
+    rescind_store *store;
+    int code = open_store(file, durability, false, &store);
+    if (code != SQLITE_OK) code = open_store(file, ANY_DURABILITY, false, &store);
+    return code == SQLITE_OK ? file_result(file, rescind_store_settle(store, file->name)) : code;
 }

@@ -10,15 +10,19 @@ SQLITE_EXTENSION_INIT3
 #include <stdarg.h>
 
 enum {
-    SQLITE_OK = 0, SQLITE_ERROR = 1, SQLITE_NOMEM = 7, SQLITE_READONLY = 8, SQLITE_IOERR = 10,
+    SQLITE_OK = 0, SQLITE_ERROR = 1, SQLITE_BUSY = 5, SQLITE_NOMEM = 7, SQLITE_READONLY = 8, SQLITE_IOERR = 10,
     SQLITE_NOTFOUND = 12, SQLITE_FULL = 13, SQLITE_CANTOPEN = 14, SQLITE_TOOBIG = 18,
     SQLITE_CONSTRAINT = 19, SQLITE_WARNING = 28, SQLITE_ROW = 100, SQLITE_DONE = 101,
-    SQLITE_IOERR_SHORT_READ = 522, SQLITE_IOERR_NOMEM = 3082, SQLITE_IOERR_DELETE_NOENT = 5898,
+    SQLITE_IOERR_SHORT_READ = 522, SQLITE_IOERR_NOMEM = 3082, SQLITE_IOERR_LOCK = 3850,
+    SQLITE_IOERR_DELETE_NOENT = 5898,
 
+    SQLITE_OPEN_READONLY = 0x1,
     SQLITE_OPEN_READWRITE = 0x2, SQLITE_OPEN_CREATE = 0x4, SQLITE_OPEN_DELETEONCLOSE = 0x8,
     SQLITE_OPEN_MAIN_DB = 0x100, SQLITE_OPEN_MAIN_JOURNAL = 0x800, SQLITE_OPEN_SUPER_JOURNAL = 0x4000,
     SQLITE_OPEN_NOMUTEX = 0x8000, SQLITE_OPEN_WAL = 0x80000, SQLITE_ACCESS_EXISTS = 0,
-    SQLITE_LOCK_NONE = 0, SQLITE_LOCK_SHARED = 1, SQLITE_LOCK_RESERVED = 2,
+    SQLITE_LOCK_NONE = 0, SQLITE_LOCK_SHARED = 1, SQLITE_LOCK_RESERVED = 2, SQLITE_LOCK_PENDING = 3,
+    SQLITE_LOCK_EXCLUSIVE = 4, SQLITE_TXN_WRITE = 2, SQLITE_STMTSTATUS_RUN = 6,
+    SQLITE_TESTCTRL_PENDING_BYTE = 11, SQLITE_FCNTL_LOCKSTATE = 1,
     SQLITE_IOCAP_SAFE_APPEND = 0x200, SQLITE_IOCAP_SEQUENTIAL = 0x400,
     SQLITE_IOCAP_POWERSAFE_OVERWRITE = 0x1000,
     SQLITE_FCNTL_SIZE_HINT = 5, SQLITE_FCNTL_CHUNK_SIZE = 6, SQLITE_FCNTL_VFSNAME = 12,
@@ -110,7 +114,7 @@ struct sqlite3_module {
 };
 
 /* SQLite hands an extension its functions as a table, which only ever grows at the end. */
-typedef struct { void (*slot[252])(void); } sqlite3_api_routines;
+typedef struct { void (*slot[300])(void); } sqlite3_api_routines;
 extern const sqlite3_api_routines *sqlite3_api;
 #define SLOT(number, result, ...) ((result(*)(__VA_ARGS__))sqlite3_api->slot[number])
 
@@ -129,12 +133,15 @@ extern const sqlite3_api_routines *sqlite3_api;
          void (*)(sqlite3_context *, int, sqlite3_value **), void *, void *)
 #define sqlite3_create_module_v2 \
     SLOT(119, int, sqlite3 *, const char *, const sqlite3_module *, void *, sqlite3_destructor_type)
+#define sqlite3_db_filename SLOT(180, const char *, sqlite3 *, const char *)
+#define sqlite3_db_name SLOT(264, const char *, sqlite3 *, int)
 #define sqlite3_declare_vtab SLOT(50, int, sqlite3 *, const char *)
 #define sqlite3_errmsg SLOT(53, const char *, sqlite3 *)
 #define sqlite3_exec SLOT(55, int, sqlite3 *, const char *, void *, void *, char **)
 #define sqlite3_file_control SLOT(127, int, sqlite3 *, const char *, int, void *)
 #define sqlite3_filename_journal SLOT(247, const char *, const char *)
 #define sqlite3_finalize SLOT(57, int, sqlite3_stmt *)
+#define sqlite3_get_autocommit SLOT(60, int, sqlite3 *)
 #define sqlite3_libversion_number SLOT(67, int, void)
 #define sqlite3_limit SLOT(151, int, sqlite3 *, int, int)
 #define sqlite3_log SLOT(167, void, int, const char *, ...)
@@ -148,8 +155,13 @@ extern const sqlite3_api_routines *sqlite3_api;
 #define sqlite3_result_int64 SLOT(83, void, sqlite3_context *, sqlite3_int64)
 #define sqlite3_result_text SLOT(85, void, sqlite3_context *, const char *, int, sqlite3_destructor_type)
 #define sqlite3_result_value SLOT(89, void, sqlite3_context *, sqlite3_value *)
+#define sqlite3_sql SLOT(153, const char *, sqlite3_stmt *)
 #define sqlite3_step SLOT(94, int, sqlite3_stmt *)
 #define sqlite3_stmt_busy SLOT(184, int, sqlite3_stmt *)
+#define sqlite3_stmt_status SLOT(170, int, sqlite3_stmt *, int, int)
+#define sqlite3_test_control SLOT(147, int, int, ...)
+#define sqlite3_txn_state SLOT(252, int, sqlite3 *, const char *)
+#define sqlite3_uri_boolean SLOT(187, int, const char *, const char *, int)
 #define sqlite3_uri_parameter SLOT(189, const char *, const char *, const char *)
 #define sqlite3_value_blob SLOT(102, const void *, sqlite3_value *)
 #define sqlite3_value_bytes SLOT(103, int, sqlite3_value *)
@@ -161,4 +173,9 @@ extern const sqlite3_api_routines *sqlite3_api;
 #define sqlite3_vtab_config SLOT(177, int, sqlite3 *, int, ...)
 #define sqlite3_vtab_on_conflict SLOT(178, int, sqlite3 *)
 
+#endif
+
+/* Older headers lack it, and an older SQLite ignores it. */
+#ifndef SQLITE_IOCAP_SUBPAGE_READ
+#define SQLITE_IOCAP_SUBPAGE_READ 0x8000
 #endif

@@ -1,17 +1,25 @@
-/* A connection's databases in one directory write in one transaction of the store. */
+/* A connection's databases in one directory write in one transaction. It commits through the store
+ * if it is large, or has several databases or files, and otherwise under a journal. */
 #pragma once
 
 #include "database.h"
 
-/* Begins one if there is none. `size_bytes` is how much the database is about to write. */
-int join_transaction(database *db, size_t size_bytes, rescind_transaction **handle);
-/* What the database's own reads should see. */
-uint64_t own_view(const database *db);
+void note_writer(database *db);
+
+/* These begin one if there is none. A failure rolls it back. */
+int write_database(database *db, const void *bytes, int size_bytes, sqlite3_int64 offset);
+int resize_database(database *db, sqlite3_int64 size_bytes);
+/* These see the database's own writes. */
+int read_database(database *db, void *into, int size_bytes, sqlite3_int64 offset);
+int size_of_database(database *db, sqlite3_int64 *size_bytes);
+
 /* The database has written all that it will commit. Refuses a commit that could not be atomic. */
 int make_ready(database *db);
+int refuse_other_vfs(void);
 /* Commits the connection's transaction, with the database's file changes. A failure rolls it back. */
 int commit_transaction(database *db);
 /* Rolls back, if the database has written. */
 void abort_transaction(database *db);
-int report_lost_writes(database *db);
+
+/* For a forked child. */
 void forget_transactions(void);

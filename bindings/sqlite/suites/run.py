@@ -51,6 +51,11 @@ def run(build: Path, *command: str | Path, has_store: bool | None = True) -> str
     return output
 
 
+def needs_store(build: Path) -> bool | None:
+    """In the usual build, only a large transaction makes one."""
+    return build.name == "eager" or None
+
+
 def summary(output: str, pattern: str) -> re.Match[str]:
     if found := re.search(pattern, output):
         return found
@@ -59,8 +64,9 @@ def summary(output: str, pattern: str) -> re.Match[str]:
 
 def mptest(build: Path, script: str) -> str:
     path = SOURCE / "mptest" / f"{script}.test"
+    options = ("--vfs", "rescind", "--timeout", "60000")
     output = run(
-        build, PROGRAMS / "mptest", "test.db", "--vfs", "rescind", "--timeout", "60000", path
+        build, PROGRAMS / "mptest", "test.db", *options, path, has_store=needs_store(build)
     )
     return summary(output, r"Summary: (0 errors out of [1-9]\d* tests)")[1]
 
@@ -68,7 +74,9 @@ def mptest(build: Path, script: str) -> str:
 def speedtest1(build: Path) -> str:
     command: list[str | Path] = [PROGRAMS / "speedtest1", "--verify", "--size", "20", "test.db"]
     answers = summary(run(build, *command, has_store=False), r"Verification Hash: \w+ \w+")[0]
-    return summary(run(build, *command, "--vfs", "rescind"), answers)[0]
+    return summary(run(build, *command, "--vfs", "rescind", has_store=needs_store(build)), answers)[
+        0
+    ]
 
 
 def tcl(build: Path, path: Path) -> str:

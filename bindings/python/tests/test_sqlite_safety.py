@@ -1,0 +1,262 @@
+"""Ordinary situations in which the VFS must do as well as a rollback journal."""
+
+import ctypes
+import os
+import pathlib
+import shutil
+import signal
+import sqlite3
+import subprocess
+import time
+
+from databases import (
+    LARGE,
+    ROWS,
+    DatabaseTest,
+    combinations,
+    join,
+    killed_after,
+    one,
+    outgrow,
+    spill,
+    start,
+    total,
+)
+
+SAMPLES = pathlib.Path(__file__).parents[2] / "sqlite/samples"
+CLONE_NEWNS = 0x20000
+
+
+class Safety(DatabaseTest):
+    def setUp(self):
+        super().setUp()
+        self.make()
+
+    def names(self):
+        return sorted(os.listdir(self.root))
+
+    def test_a_rollback_is_whole_in_every_mode(self):
+        for modes in combinations():
+            with self.subTest(**modes):
+                db = self.connect_in(modes, durability="process")
+                before = total(db)
+                for change in (spill, outgrow):
+                    change(db)
+                    db.execute("ROLLBACK")
+                    db.execute("UPDATE t SET n = n + 1 WHERE id = 1")
+                db.close()
+                self.assertEqual(total(self.stock()), before + 2)
+
+    def test_a_rollback_that_the_vfs_did_not_see_stops_no_other_database(self):
+        self.make("other.db", 5)
+        db = self.connect()
+        db.execute("ATTACH ? AS other", (str(self.root / "other.db"),))
+        db.executescript("PRAGMA locking_mode = exclusive; PRAGMA journal_mode = off")
+        outgrow(db)
+        db.execute("ROLLBACK")
+        db.execute("UPDATE other.t SET n = 1")
+        self.assertEqual((total(db), total(db, "other")), (0, 5))
+
+    def test_a_real_full_disk_takes_only_the_statement_that_met_it(self):
+        private = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", self.root]
+        if not shutil.which("unshare") or subprocess.run(private, capture_output=True).returncode:
+            self.skipTest("it mounts a file system")
+
+        def work(modes):
+            self.assertEqual(ctypes.CDLL(None).unshare(CLONE_NEWNS), 0)
+            subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+            subprocess.run(
+                ["mount", "-t", "tmpfs", "-o", "size=40m", "none", self.root], check=True
+            )
+            self.make()
+            db = self.connect_in(modes)
+            for round, (room, width) in enumerate(
+                ((20 << 20, 1000), (15 << 20, 3000), (1 << 18, 100))
+            ):
+                free = shutil.disk_usage(self.root).free
+                (ballast := self.root / "ballast").write_bytes(bytes(max(0, free - room)))
+                sql = f"UPDATE t SET n = n + 1, pad = printf('%{width}d', -id)"
+                self.assertRaisesRegex(sqlite3.OperationalError, "full", db.execute, sql)
+                ballast.unlink()
+                db.execute("INSERT INTO t VALUES (NULL, 1, '')")
+                self.assertEqual(total(db), round + 1)
+                db.close()
+                db = self.connect_in(modes)
+            db.close()
+            self.assertEqual(total(self.stock()), 3)
+
+        for modes in combinations():
+            with self.subTest(**modes):
+                killed_after(lambda modes=modes: work(modes))
+
+    def test_a_stock_reader_waits_for_a_writer_and_its_drain(self):
+        db = self.connect()
+        for ending, expected in (("ROLLBACK", 0), ("ROLLBACK", 0), ("COMMIT", ROWS)):
+            outgrow(db)
+            self.assertRaisesRegex(sqlite3.Error, "locked", total, self.stock(timeout=0))
+            reader = start(lambda n=expected: self.assertEqual(total(self.stock(timeout=60)), n))
+            db.execute(ending)
+            self.assertEqual(total(self.stock(timeout=60)), expected)
+            join(reader)
+        self.assertEqual(self.names(), [".rescind", "app.db"])
+
+    def test_closing_another_descriptor_drops_no_lock(self):
+        db = self.connect()
+        db.executescript("BEGIN; UPDATE t SET n = 1 WHERE id = 1")
+        self.path.read_bytes()
+
+        def insert():
+            for other in (self.stock(timeout=0), self.connect(timeout=0)):
+                with self.assertRaisesRegex(sqlite3.Error, "locked"):
+                    other.execute("INSERT INTO t VALUES (NULL, 1, '')")
+
+        killed_after(insert)
+        db.commit()
+        self.assertEqual(total(db), 1)
+
+    def test_a_child_keeps_none_of_its_dead_parents_locks(self):
+        ends = os.pipe()
+
+        def work():
+            outgrow(db := self.connect())
+            child = start(lambda: (os.close(ends[1]), os.read(ends[0], 1)))
+            return db, child
+
+        killed_after(work)
+        try:
+            (db := self.connect()).execute("UPDATE t SET n = 1 WHERE id = 1")
+            db.close()
+            self.assertEqual(total(self.stock()), 1)
+        finally:
+            list(map(os.close, ends))
+
+    def test_a_child_may_use_an_idle_connection_but_not_a_busy_one(self):
+        db = self.connect()
+        killed_after(lambda: db.execute("UPDATE t SET n = 1 WHERE id = 1"))
+        outgrow(db)
+        killed_after(lambda: (self.assertRaisesRegex(sqlite3.Error, "fork", db.commit), db.close()))
+        db.commit()
+        self.assertEqual(total(db), ROWS + 1)
+
+    def test_a_small_commit_leaves_no_store_and_no_deleted_bytes(self):
+        db, other = self.connect(), self.connect()
+        db.executescript("PRAGMA secure_delete = on; INSERT INTO t VALUES (0, 0, 'hunter2')")
+        self.assertEqual(one(other, "SELECT pad FROM t WHERE id = 0"), "hunter2")
+        db.execute("DELETE FROM t WHERE id = 0")
+        self.assertEqual(self.names(), ["app.db"])
+        self.assertNotIn(b"hunter2", self.path.read_bytes())
+
+    def test_the_store_is_open_only_while_it_is_needed(self):
+        def has_store_open():
+            links = (os.path.realpath(fd) for fd in pathlib.Path("/proc/self/fd").iterdir())
+            return any(link.startswith(f"{self.root}/.rescind") for link in links)
+
+        outgrow(db := self.connect())
+        self.assertTrue(has_store_open())
+        db.commit()
+        self.assertFalse(has_store_open())
+
+    def test_salvage_uses_the_undo_if_it_is_there(self):
+        self.crash()
+        self.assertEqual(total(self.connect(salvage=True)), 0)
+
+    def test_salvage_reads_what_has_lost_its_undo(self):
+        for name in ("copy.db", "app.db"):
+            self.setUp()
+            self.stock().executescript("CREATE TABLE kept AS SELECT 'whole' AS word")
+            self.crash()
+            shutil.copy(self.path, self.root / "copy.db")
+            if name == "app.db":
+                shutil.rmtree(self.root / ".rescind")
+            with self.assertRaisesRegex(sqlite3.Error, "salvage=1.*half a transaction"):
+                total(self.connect(name))
+            before = (self.root / name).read_bytes()
+            db = self.connect(name, salvage=True)
+            self.assertRaisesRegex(sqlite3.Error, "readonly", db.execute, "DELETE FROM kept")
+            db.backup(saved := self.stock(f"saved-{name}"))
+            for each in (db, saved):
+                self.assertEqual(one(each, "SELECT word FROM kept"), "whole")
+            db.close()
+            self.assertEqual((self.root / name).read_bytes(), before)
+
+    def test_a_write_notices_that_the_store_was_removed(self):
+        def work():
+            db = self.connect(files="media")
+            db.execute("INSERT INTO rescind_files VALUES ('a', '')")
+            shutil.rmtree(self.root / ".rescind")
+            outgrow(db)
+            return db
+
+        killed_after(work)
+        self.assertEqual(total(self.connect()), 0)
+
+    def test_a_close_does_not_wait_for_a_stopped_process(self):
+        def work():
+            outgrow(db := self.connect(durability="process"))
+            db.execute(f"UPDATE t SET pad = {LARGE} WHERE id < 4")
+            db.commit()
+            db.executescript("BEGIN; UPDATE t SET pad = randomblob(length(pad)); ROLLBACK")
+            time.sleep(0.002)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            db.close()
+
+        stopped = start(work)
+        os.waitid(os.P_PID, stopped, os.WSTOPPED)
+        try:
+            killed_after(lambda: (signal.alarm(60), self.connect(durability="process").close()))
+        finally:
+            os.kill(stopped, signal.SIGCONT)
+            join(stopped)
+        self.assertEqual(total(self.stock()), ROWS)
+
+    def test_vacuum_into_makes_only_its_file(self):
+        (far := self.root / "far").mkdir()
+        db = self.connect()
+        for name in ("small.db", "large.db"):
+            db.execute("/* nightly */ vacuum INTO ?", (str(far / name),))
+            db.execute(f"INSERT INTO t VALUES (NULL, 1, {LARGE})")
+        self.assertEqual(sorted(os.listdir(far)), ["large.db", "small.db"])
+        self.assertEqual(
+            [total(self.stock(far / name)) for name in ("small.db", "large.db")], [0, 1]
+        )
+
+    def test_a_hot_journal_is_never_read_past(self):
+        db = self.connect_in({"journal_mode": "off"})
+        killed_after(lambda: (stock := self.stock(), spill(stock)))
+        self.assertRaisesRegex(sqlite3.Error, "open the database again", total, db)
+        self.assertEqual((total(self.connect()), total(db)), (0, 0))
+
+    def test_the_cause_needs_no_schema_and_may_hold_any_bytes(self):
+        name = os.fsdecode(b"\xff.db")
+        self.crash()
+        shutil.copy(self.path, self.root / name)
+        with self.assertRaisesRegex(sqlite3.Error, f"{name} is half changed"):
+            total(self.connect(name))
+        shutil.copy(self.root / name, self.root / "copy.db")
+        db = self.closing(sqlite3.connect(f"file:{self.root}/copy.db?vfs=rescind", uri=True))
+        self.assertRaises(sqlite3.Error, total, db)
+        self.assertIn("half changed", one(db, "PRAGMA rescind_error"))
+        self.assertEqual(db.execute("PRAGMA rescind_error").fetchall(), [])
+
+    def test_a_second_sqlite_in_the_process_is_told_why(self):
+        loaded = pathlib.Path("/proc/self/maps").read_text().split()
+        if not (paths := [path for path in loaded if "/libsqlite3.so" in path]):
+            self.skipTest("this Python has its SQLite built in")
+        sqlite = ctypes.CDLL(shutil.copy(paths[0], self.root / "second.so"), os.RTLD_DEEPBIND)
+        db, error = ctypes.c_void_p(), ctypes.c_char_p()
+        sqlite.sqlite3_open(b":memory:", ctypes.byref(db))
+        sqlite.sqlite3_enable_load_extension(db, 1)
+        extension = next(path for path in loaded if path.endswith("/rescind_sqlite.so"))
+        sqlite.sqlite3_load_extension(db, os.fsencode(extension), None, ctypes.byref(error))
+        sqlite.sqlite3_close(db)
+        self.assertIn(b"another copy of SQLite", error.value)
+
+
+class Releases(DatabaseTest):
+    def test_a_database_that_0_2_left_guarded_recovers(self):
+        sample = SAMPLES / "0.2-killed.tar.gz"
+        subprocess.run(["tar", "--no-same-owner", "-xf", sample, "-C", self.root], check=True)
+        self.assertTrue(self.is_guarded())
+        self.assertEqual(total(db := self.connect()), 0)
+        self.assertEqual(total(self.stock(timeout=60)), 0)
+        self.assertEqual(one(db, "SELECT count(*) FROM t"), ROWS)
