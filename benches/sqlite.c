@@ -104,7 +104,7 @@ static void time_updates(int rows) {
             seconds[RECOVERY_ALL][mode][round] = now_seconds() - start;
 
             sync();
-            /* A connection that is in use has its store, or its log, open already. */
+            /* A connection that is in use has its schema, and in WAL mode its log, already. */
             run(db = connect_to(mode), "UPDATE t SET n = 0 WHERE id = 1");
             start = now_seconds();
             run(db, update), run(db, "COMMIT");

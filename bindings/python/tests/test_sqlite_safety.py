@@ -1,12 +1,16 @@
 """Ordinary situations in which the VFS must do as well as a rollback journal."""
 
 import ctypes
+import itertools
 import os
 import pathlib
+import re
+import resource
 import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 import time
 
 from databases import (
@@ -192,22 +196,29 @@ class Safety(DatabaseTest):
 
     def test_a_close_does_not_wait_for_a_stopped_process(self):
         def work():
-            outgrow(db := self.connect(durability="process"))
-            db.execute(f"UPDATE t SET pad = {LARGE} WHERE id < 4")
-            db.commit()
-            db.executescript("BEGIN; UPDATE t SET pad = randomblob(length(pad)); ROLLBACK")
-            time.sleep(0.002)
+            db = self.connect(durability="process")
+            db.executescript("BEGIN; UPDATE t SET n = 1, pad = randomblob(3000)")
+            written = self.path.stat().st_mtime_ns
+            time.sleep(0.02)
+            db.execute("ROLLBACK")
+            while self.path.stat().st_mtime_ns == written:
+                time.sleep(0.0002)
             os.kill(os.getpid(), signal.SIGSTOP)
             db.close()
 
+        def close():
+            signal.alarm(30)
+            self.connect(durability="process").close()
+
+        self.stock().executescript("PRAGMA synchronous = off; UPDATE t SET pad = zeroblob(3000)")
         stopped = start(work)
         os.waitid(os.P_PID, stopped, os.WSTOPPED)
         try:
-            killed_after(lambda: (signal.alarm(60), self.connect(durability="process").close()))
+            killed_after(close)
         finally:
             os.kill(stopped, signal.SIGCONT)
             join(stopped)
-        self.assertEqual(total(self.stock()), ROWS)
+        self.assertEqual(total(self.stock()), 0)
 
     def test_vacuum_into_makes_only_its_file(self):
         (far := self.root / "far").mkdir()
@@ -219,6 +230,42 @@ class Safety(DatabaseTest):
         self.assertEqual(
             [total(self.stock(far / name)) for name in ("small.db", "large.db")], [0, 1]
         )
+
+    def test_a_write_that_stops_short_is_undone_by_whoever_comes_next(self):
+        def work(dies):
+            db = self.connect()
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL if dies else signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + 100_000, size + 100_000))
+            db.executescript("BEGIN; UPDATE t SET n = 1 WHERE id % 5000 < 900")
+            db.execute("INSERT INTO t VALUES (NULL, 1, zeroblob(300000))")
+            self.assertRaisesRegex(sqlite3.Error, "app.db: File too large", db.commit)
+            self.assertEqual(total(db), 0)
+
+        before = self.path.read_bytes()
+        size = len(before)
+        killed_after(lambda: work(dies=False))
+        self.assertEqual((self.names(), self.path.read_bytes() == before), (["app.db"], True))
+        for db in (self.stock(), self.connect(), self.connect_in({"journal_mode": "off"})):
+            os.waitpid(start(lambda: work(dies=True)), 0)
+            self.assertGreater(self.path.stat().st_size, size)
+            self.assertEqual(total(db), 0)
+            self.assertEqual((self.names(), self.path.read_bytes() == before), (["app.db"], True))
+
+    def test_a_small_commit_syncs_as_often_as_a_journals_and_in_a_safe_order(self):
+        if not shutil.which("strace"):
+            self.skipTest("it needs strace")
+        program = "import rescind.sqlite as s; s.connect('app.db', '{}').executescript('{}')"
+        for durability, expected in (
+            ("process", "pwrite64 pwritev unlink"),
+            ("power", "pwrite64 fdatasync rename fdatasync pwritev fdatasync unlink fdatasync"),
+        ):
+            script = program.format(durability, "UPDATE t SET n = n + 1 WHERE id = 999")
+            command = ["strace", "-qq", "-e", "/^(pwrite|f.*sync|rename|unlink)"]
+            command += [sys.executable, "-Bc", script]
+            trace = subprocess.run(command, cwd=self.root, capture_output=True, text=True).stderr
+            calls = re.findall(r"^(\w+?)(?:at2?)?\(", trace, re.MULTILINE)
+            self.assertEqual(" ".join(call for call, _ in itertools.groupby(calls)), expected)
 
     def test_a_hot_journal_is_never_read_past(self):
         db = self.connect_in({"journal_mode": "off"})

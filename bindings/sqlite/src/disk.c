@@ -25,11 +25,29 @@ bool write_at(int fd, const void *bytes, size_t size_bytes, off_t offset) {
     return true;
 }
 
+/* What one call leaves undone is done piece by piece. */
+static bool finish_run(int fd, const struct iovec *pieces, int count, off_t offset, ssize_t done, bool writes) {
+    if (done < 0 && errno != EINTR) return false;
+    for (const struct iovec *piece = pieces; piece < pieces + count; offset += piece++->iov_len)
+        if ((done -= piece->iov_len) < 0 && !(writes ? write_at(fd, piece->iov_base, piece->iov_len, offset)
+                                                     : read_at(fd, piece->iov_base, piece->iov_len, offset)))
+            return false;
+    return true;
+}
+
+bool read_run(int fd, const struct iovec *pieces, int count, off_t offset) {
+    return finish_run(fd, pieces, count, offset, preadv(fd, pieces, count, offset), false);
+}
+
+bool write_run(int fd, const struct iovec *pieces, int count, off_t offset) {
+    return finish_run(fd, pieces, count, offset, pwritev(fd, pieces, count, offset), true);
+}
+
 /* A directory that may not be read cannot be synced, and some file systems sync none. */
 bool sync_directory(const char *path) {
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0) return errno == EACCES;
-    bool is_synced = fsync(fd) == 0 || errno == EINVAL;
+    bool is_synced = fdatasync(fd) == 0 || errno == EINVAL;
     int number = errno;
     close(fd);
     errno = number;

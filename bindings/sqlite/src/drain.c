@@ -4,9 +4,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 
-#include "disk.h"
 #include "header.h"
 #include "locks.h"
 #include "registry.h"
@@ -129,6 +129,7 @@ static bool start_thread(drain *self) {
 /* If it cannot start, the sign stays, and the next transaction or the close tries again. */
 void watch_drain(database *db) {
     drain *self = db->drain;
+    if (!self) return;
     pthread_mutex_lock(&self->mutex);
     if (self->shared || share_file(db->path, &self->shared) == SQLITE_OK) {
         self->is_asked_again = true;

@@ -188,6 +188,7 @@ int open_journal(const char *path, sqlite3_file *file, int flags, int *out_flags
     int code = self->is_real ? real_vfs->xOpen(real_vfs, path, self->real, flags, out_flags) : SQLITE_OK;
     if (code != SQLITE_OK) return code;
     self->db->is_recovering = self->is_real && flags & SQLITE_OPEN_READWRITE;
+    if (self->db->is_recovering) self->db->has_hot_journal = false;
     self->base.pMethods = &methods;
     return SQLITE_OK;
 }

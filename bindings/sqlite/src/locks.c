@@ -73,6 +73,8 @@ int insist_on_lock(database *db) {
         usleep(1000);
         code = raise_lock(db, SQLITE_LOCK_EXCLUSIVE);
     }
+    /* Others who take no locks then know that the journal is not hot. */
+    if (code == SQLITE_OK) set_byte(db, F_WRLCK, RESERVED);
     if (code == SQLITE_BUSY) return refuse(SQLITE_IOERR, "another connection is using %s", db->path);
     /* A file system with no locks is what `nolock=1` is for. */
     if (code != SQLITE_OK && db->skips_locks) return take_cause(), SQLITE_OK;

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include "disk.h"
@@ -81,7 +82,7 @@ void put_up_sign(database *db) {
 bool is_sign_held(const char *journal_path) {
     int sign = open_sign(journal_path);
     if (sign < 0) return false;
-    bool is_held = !take_flock(sign, false);
+    bool is_held = flock(sign, LOCK_SH | LOCK_NB) != 0;
     drop_flock(sign);
     return is_held;
 }

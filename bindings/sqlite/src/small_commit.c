@@ -12,7 +12,7 @@
 #include "journal_format.h"
 #include "locks.h"
 
-enum { SECTOR_BYTES = 512, CHUNK_BYTES = 96 << 10, SEED = 0x72736364 };
+enum { SECTOR_BYTES = 512, CHUNK_BYTES = 96 << 10, RUN_PAGES = 64, SEED = 0x72736364 };
 
 static const unsigned char magic[MAGIC_BYTES] = {0xd9, 0xd5, 0x05, 0xf9, 0x20, 0xa1, 0x63, 0xd7};
 /* It follows the header, where SQLite does not look. */
@@ -39,17 +39,23 @@ static bool fill_journal(const database *db, int fd, unsigned char *chunk) {
     memcpy(chunk + JOURNAL_HEADER_BYTES, signature, sizeof signature);
 
     off_t written = 0, filled = SECTOR_BYTES;
-    for (const buffered_page *page = writes->pages; entries > 0; page++) {
-        if (!needs_entry(db, page)) continue;
+    for (const buffered_page *page = writes->pages; entries > 0;) {
+        while (!needs_entry(db, page)) page++;
         if (filled + page_bytes + 8 > CHUNK_BYTES) {
             if (!write_at(fd, chunk, filled, written)) return false;
             written += filled;
             filled = 0;
         }
-        if (!read_at(db->fd, chunk + filled + 4, page_bytes, page->number * page_bytes)) return false;
-        frame_entry(chunk + filled, page->number + 1, page_bytes, SEED);
-        filled += page_bytes + 8;
-        entries--;
+        struct iovec images[RUN_PAGES];
+        int count = 0;
+        do {
+            images[count++] = (struct iovec){chunk + filled + 4, page_bytes};
+            filled += page_bytes + 8;
+        } while (--entries > 0 && count < RUN_PAGES && filled + page_bytes + 8 <= CHUNK_BYTES &&
+                 page[count].number == page->number + count && needs_entry(db, page + count));
+        if (!read_run(db->fd, images, count, page->number * page_bytes)) return false;
+        for (int at = 0; at < count; at++, page++)
+            frame_entry((unsigned char *)images[at].iov_base - 4, page->number + 1, page_bytes, SEED);
     }
     return write_at(fd, chunk, filled, written);
 }
@@ -80,10 +86,13 @@ static int write_journal(database *db) {
 int write_under_journal(database *db) {
     const buffer *writes = db->buffer;
     int code = write_journal(db);
-    for (size_t at = 0; code == SQLITE_OK && at < writes->count; at++) {
-        const buffered_page *page = &writes->pages[at];
-        if (!write_at(db->fd, page->bytes, buffered_bytes(writes, page), page->number * writes->page_bytes))
-            code = system_failure("writing", db->path);
+    for (size_t at = 0; code == SQLITE_OK && at < writes->count;) {
+        struct iovec run[RUN_PAGES];
+        int64_t first = writes->pages[at].number;
+        int count = 0;
+        for (; count < RUN_PAGES && at < writes->count && writes->pages[at].number == first + count; at++)
+            run[count++] = (struct iovec){writes->pages[at].bytes, buffered_bytes(writes, &writes->pages[at])};
+        if (!write_run(db->fd, run, count, first * writes->page_bytes)) code = system_failure("writing", db->path);
     }
     return code;
 }

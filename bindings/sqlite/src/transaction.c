@@ -181,7 +181,8 @@ static int choose_route(database *db) {
 
 /* A VACUUM changes one database and no files, so its transaction will never need the store. */
 static int outgrow_buffer(database *db) {
-    if (db->buffer->base.st_size > 0 || !is_vacuuming(db)) return move_to_store(db);
+    bool is_alone = db->transaction->members == db && !db->next_member;
+    if (db->buffer->base.st_size > 0 || !is_alone || !is_vacuuming(db)) return move_to_store(db);
     int code = write_under_journal(db);
     db->route = TO_FILE;
     return code;
