@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import pathlib
+import random
 import re
 import resource
 import shutil
@@ -103,6 +104,28 @@ class Safety(DatabaseTest):
             self.assertEqual(total(self.stock(timeout=60)), expected)
             join(reader)
         self.assertEqual(self.names(), [".rescind", "app.db"])
+
+    def test_writers_drains_and_closes_take_turns_with_stock_connections(self):
+        def write(seed):
+            rng = random.Random(seed)
+            for _ in range(8):
+                db = self.connect(durability="process", timeout=60)
+                for ending in ("ROLLBACK", "COMMIT", "ROLLBACK"):
+                    db.execute("BEGIN IMMEDIATE")
+                    (outgrow if ending == "ROLLBACK" and rng.random() < 0.7 else spill)(db)
+                    db.execute(ending)
+                db.close()
+
+        def use_stock():
+            db = self.stock(timeout=60)
+            for _ in range(100):
+                self.assertEqual(one(db, "SELECT max(n) - min(n) FROM t"), 0)
+                db.execute("PRAGMA user_version = 1")
+                time.sleep(0.005)
+
+        jobs = [lambda: write(1), lambda: write(2), use_stock]
+        list(map(join, list(map(start, jobs))))
+        self.assertEqual((total(self.stock()), self.names()), (16 * ROWS, [".rescind", "app.db"]))
 
     def test_closing_another_descriptor_drops_no_lock(self):
         db = self.connect()
