@@ -18,7 +18,7 @@
 //! were applied but not yet recorded are applied again, so your own kinds must bear that.
 //!
 //! To survive a power cut too, keep a copy of the log's memory on disk. Its front is the first
-//! 64 * (1 + transactions) bytes, and position P lies at front + (P - front) % (size - front), for a
+//! 64 + 128 * transactions bytes, and position P lies at front + (P - front) % (size - front), for a
 //! size that is a multiple of 8. Write and sync the new records first, and then the front, before
 //! any page that they protect. Sync the pages before `commit`, `rolled_back` or `confirm`, and the
 //! log after them. Discard only when the copy is up to date.
@@ -71,7 +71,7 @@ unsafe fn with_both(
     })
 }
 
-/// As `rescind_undo_log_size`, with 64 more bytes for each transaction and 48 for each record.
+/// As `rescind_undo_log_size`, with 128 more bytes for each transaction and 48 for each record.
 /// Errors: RESCIND_ERR_LIMIT; RESCIND_ERR_ARGUMENT for no transactions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_undo_log_size_recoverable(

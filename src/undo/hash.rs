@@ -15,20 +15,19 @@ const MOST_SHORT_BYTES: usize = 240;
 const SECRET: &[u8; 192] = &xxhash_rust::const_xxh3::const_custom_default_secret(0);
 const LENGTH_FACTOR: u64 = 0x9E37_79B1_85EB_CA87;
 
-/// Two places to fetch, each for the length of a long input, while it is hashed. The processor's
+/// What to fetch, for the length of a long input, while it is hashed. The processor's
 /// own prefetch stops at each memory page, and knows nothing of what comes after the hash.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead(pub [*const u8; 2]);
+pub(crate) struct Ahead(pub *const u8);
 
 impl Ahead {
-    pub const NOTHING: Self = Self([core::ptr::null(); 2]);
+    pub const NOTHING: Self = Self(core::ptr::null());
 
     /// Starts the processor's own prefetch in each memory page.
     fn start(self, length: usize) {
-        for first in self.0.into_iter().filter(|first| !first.is_null()) {
-            for page in (first.align_offset(4096)..length).step_by(4096) {
-                (0..4).for_each(|line| prefetch(first.wrapping_add(page + 64 * line)));
-            }
+        let length = if self.0.is_null() { 0 } else { length };
+        for page in (self.0.align_offset(4096)..length).step_by(4096) {
+            (0..4).for_each(|line| prefetch(self.0.wrapping_add(page + 64 * line)));
         }
     }
 }
@@ -44,18 +43,20 @@ pub(crate) fn hash(bytes: &[u8], ahead: Ahead) -> u64 {
 
 #[inline(always)]
 fn hash_middling(bytes: &[u8]) -> u64 {
+    // From memory, the keys take less code than as constants.
+    let secret = core::hint::black_box(SECRET);
     let mut hash = (bytes.len() as u64).wrapping_mul(LENGTH_FACTOR);
     for pair in 0..8 {
-        hash = hash.wrapping_add(fold(read(bytes, 16 * pair), 16 * pair));
+        hash = hash.wrapping_add(fold(read(bytes, 16 * pair), read(secret, 16 * pair)));
     }
     hash = avalanche(hash);
     for pair in 8..15 {
         if 16 * (pair + 1) > bytes.len() {
             break;
         }
-        hash = hash.wrapping_add(fold(read(bytes, 16 * pair), 16 * pair - 125));
+        hash = hash.wrapping_add(fold(read(bytes, 16 * pair), read(secret, 16 * pair - 125)));
     }
-    avalanche(hash.wrapping_add(fold(read(bytes, bytes.len() - 16), 119)))
+    avalanche(hash.wrapping_add(fold(read(bytes, bytes.len() - 16), read(secret, 119))))
 }
 
 #[inline(always)]
@@ -64,8 +65,7 @@ fn read<T: FromBytes>(bytes: &[u8], at: usize) -> T {
 }
 
 #[inline(always)]
-fn fold(words: [u64; 2], key_at: usize) -> u64 {
-    let key: [u64; 2] = read(SECRET, key_at);
+fn fold(words: [u64; 2], key: [u64; 2]) -> u64 {
     let product = u128::from(words[0] ^ key[0]) * u128::from(words[1] ^ key[1]);
     product as u64 ^ (product >> 64) as u64
 }
@@ -116,12 +116,10 @@ mod stripes {
         absorb: impl Fn(V, V, V) -> V,
         scramble: impl Fn(V, V) -> V,
     ) -> u64 {
-        let mut ahead = ahead.0.map(|first| if first.is_null() { bytes.as_ptr() } else { first });
+        let mut ahead = if ahead.0.is_null() { bytes.as_ptr() } else { ahead.0 };
         let mut add = |sums: &mut [V; N], data: &[u8], key_at: usize| {
-            for next in &mut ahead {
-                prefetch(*next);
-                *next = next.wrapping_add(STRIPE_BYTES);
-            }
+            prefetch(ahead);
+            ahead = ahead.wrapping_add(STRIPE_BYTES);
             let (data, key): ([V; N], [V; N]) = (read(data, 0), read(SECRET, key_at));
             for at in 0..N {
                 sums[at] = absorb(sums[at], data[at], key[at]);
@@ -143,7 +141,8 @@ mod stripes {
         }
         add(&mut sums, &bytes[bytes.len() - STRIPE_BYTES..], 121);
         let start = (bytes.len() as u64).wrapping_mul(LENGTH_FACTOR);
-        let folded = (0..4).map(|pair| fold(read(sums.as_bytes(), 16 * pair), 11 + 16 * pair));
+        let folded =
+            (0..4).map(|pair| fold(read(sums.as_bytes(), 16 * pair), read(SECRET, 11 + 16 * pair)));
         avalanche(folded.fold(start, u64::wrapping_add))
     }
 }
@@ -223,7 +222,7 @@ mod tests {
     fn every_path_agrees_with_the_scalar_one() {
         let mut memory = std::vec![0; 9000];
         fastrand::Rng::with_seed(1).fill(&mut memory);
-        let wild = Ahead([core::ptr::without_provenance(8), core::ptr::without_provenance(!0)]);
+        let wild = Ahead(core::ptr::without_provenance(!0 - 999));
         for bytes in (0..=MOST_SHORT_BYTES).map(|length| &memory[length..2 * length]) {
             assert_eq!(hash(bytes, wild), xxh3_64(bytes));
         }

@@ -89,7 +89,7 @@ impl<'a> Log<'a> {
             .ok_or(Error::new(ErrorKind::Limit, "the log is larger than the address space"))
     }
 
-    /// [`Self::size`] for [`Self::init_recoverable`]: 64 more bytes for each transaction, and 48
+    /// [`Self::size`] for [`Self::init_recoverable`]: 128 more bytes for each transaction, and 48
     /// for each record.
     ///
     /// # Errors
@@ -195,7 +195,8 @@ impl<'a> Log<'a> {
             return Err(Error::argument("the previous record is not in the log"));
         }
         let room = self.room(end, record.stride(0) as u64, self.marks_owed())?;
-        self.fill(room, xid, previous, record);
+        let distance = self.ring().hint(room.position, previous);
+        self.fill(room, Header { xid, previous, distance, ..Header::default() }, record);
         self.state().end.store(room.end, Release);
         Ok(room.position)
     }
@@ -230,14 +231,12 @@ impl<'a> Log<'a> {
 
     /// Writes a record. It counts once the end is moved past it.
     #[inline]
-    pub(super) fn fill(&mut self, room: Room, xid: u64, previous: u64, record: NewRecord<'_>) {
-        let distance = self.ring().hint(room.position, previous);
+    pub(super) fn fill(&mut self, room: Room, header: Header, record: NewRecord<'_>) {
         // SAFETY: `room` is within the ring and beyond the end, where nobody reads.
         let into = unsafe {
             let first = self.region.base().add(self.origin + room.at as usize);
             slice::from_raw_parts_mut(first, (room.end - room.position) as usize)
         };
-        let header = Header { xid, previous, distance, ..Header::default() };
         record.encode(header, &[], room.position, into);
         // A kill now leaves at worst a start beyond the end, which reads as empty.
         self.state().start.store(room.start, Relaxed);

@@ -6,7 +6,7 @@
 //! 2. No page is locked while any other callback runs.
 
 use core::mem::MaybeUninit;
-use core::{ptr, slice};
+use core::ptr;
 
 use super::host::{Host, Progress, Stopped};
 use super::page::BEYOND;
@@ -14,10 +14,11 @@ use super::record::{HEADER_BYTES, Image, KIND_PAGE_IMAGE, Record};
 use crate::Error;
 use crate::prefetch::prefetch;
 
-const SLOTS: usize = 32;
-/// Records enter and leave about this many at a time.
+/// Records have their pages fetched, and are applied, this many at a time.
 const STEP: usize = 16;
-/// A record of this size is applied once the next has been checked, while it is still in the cache.
+const SLOTS: usize = 2 * STEP;
+/// A record of this size is applied at once, while it is in the cache. Fetching its page first would
+/// only read what is about to be overwritten.
 pub(super) const LARGE_BYTES: u32 = 1024;
 
 /// Why no more records entered.
@@ -42,20 +43,14 @@ pub(super) type Slots = MaybeUninit<[Slot; SLOTS]>;
 pub(super) struct Queue<'q> {
     slots: &'q mut Slots,
     entered: usize,
+    located: usize,
     applied: usize,
-    /// Where the newest large image goes.
-    destination: *const u8,
 }
 
 impl<'q> Queue<'q> {
     #[inline(always)]
     pub fn new(slots: &'q mut Slots) -> Self {
-        Self { slots, entered: 0, applied: 0, destination: ptr::null() }
-    }
-
-    /// What to fetch while the next large record is checked.
-    pub fn destination(&self) -> *const u8 {
-        self.destination
+        Self { slots, entered: 0, located: 0, applied: 0 }
     }
 
     /// The chain and position of each record that was not applied, oldest first.
@@ -64,39 +59,55 @@ impl<'q> Queue<'q> {
         slots.map(|slot| (slot.chain, slot.position))
     }
 
-    /// Returns how many records may enter now: at least 1.
+    /// How many records may enter before the next `advance`: at least 1.
     #[inline(always)]
-    pub fn make_room<H: Host>(&mut self, host: &mut H) -> Result<usize, Stop<H::Error>> {
-        if self.entered - self.applied == SLOTS {
-            self.apply_until(SLOTS - STEP, host).map_err(Stop::Host)?;
-        }
-        Ok(SLOTS - (self.entered - self.applied))
+    pub fn room(&self) -> usize {
+        STEP - (self.entered - self.located)
     }
 
     /// # Safety
-    /// `make_room` has made room. The image at `position` has been checked, is not large, and stays
-    /// as it is while the queue lives.
+    /// There is room. The record at `position` has been checked, starts with an `Image` if it is
+    /// one, and stays as it is while the queue lives.
     #[inline(always)]
-    pub unsafe fn push_image<H: Host>(
-        &mut self,
-        image: *const Image,
-        position: u64,
-        chain: usize,
-        host: &mut H,
-    ) {
-        self.enter(Slot { image, position, chain });
-        // SAFETY: the caller vouches for it.
-        let Image { header, page } = unsafe { &*image };
-        let to = host.locate(*page);
-        if !to.is_null() {
-            let to = to.wrapping_add(header.offset as usize);
-            let last = (header.size_bytes as usize).wrapping_sub(size_of::<Image>() + 1);
-            [0, last / 2, last].into_iter().for_each(|at| prefetch(to.wrapping_add(at)));
+    pub unsafe fn enter(&mut self, image: *const Image, position: u64, chain: usize) {
+        debug_assert!(self.room() > 0);
+        let slot = Slot { image, position, chain };
+        // SAFETY: the index is within the array.
+        unsafe { self.slots.as_mut_ptr().cast::<Slot>().add(self.entered % SLOTS).write(slot) };
+        self.entered += 1;
+    }
+
+    /// Once a whole step has entered, starts fetching its pages, and applies the step before it.
+    #[inline(always)]
+    pub fn advance<H: Host>(&mut self, host: &mut H) -> Result<(), Stop<H::Error>> {
+        if self.room() > 0 {
+            return Ok(());
         }
+        self.fetch_pages(host);
+        self.apply_until(STEP, host).map_err(Stop::Host)
+    }
+
+    #[inline(never)]
+    fn fetch_pages<H: Host>(&mut self, host: &mut H) {
+        let mut last = (0, ptr::null::<u8>());
+        for number in self.located.max(self.applied)..self.entered {
+            let Some(page) = self.page_of(number) else { continue };
+            if last.0 != page || last.1.is_null() {
+                last = (page, host.locate(page));
+            }
+            if !last.1.is_null() {
+                // SAFETY: the record was checked, and is still there.
+                let header = unsafe { &(*self.slot(number).image).header };
+                let to = last.1.wrapping_add(header.offset as usize);
+                let end = (header.size_bytes as usize).wrapping_sub(size_of::<Image>() + 1);
+                [0, end / 2, end].into_iter().for_each(|at| prefetch(to.wrapping_add(at)));
+            }
+        }
+        self.located = self.entered;
     }
 
     /// # Safety
-    /// `make_room` has made room, and the record's bytes stay as they are while the queue lives.
+    /// There is room, and the record's bytes stay as they are while the queue lives.
     pub unsafe fn push<H: Host>(
         &mut self,
         record: &Record<'_>,
@@ -105,24 +116,16 @@ impl<'q> Queue<'q> {
     ) -> Result<(), Stop<H::Error>> {
         let (image, position) =
             (record.keys.wrapping_byte_sub(HEADER_BYTES).cast(), record.position);
-        match record.page() {
-            Some(_) if !record.links().is_empty() => {
-                return Err(Stop::Log(Error::damaged("an image has a store's links", position)));
-            }
-            // SAFETY: the caller vouches for the room and the bytes.
-            Some(_) if record.payload_bytes < LARGE_BYTES => unsafe {
-                self.push_image(image, position, chain, host);
-            },
-            Some(page) => {
-                self.enter(Slot { image, position, chain });
-                let to = host.locate(page);
-                self.destination =
-                    if to.is_null() { to } else { to.wrapping_add(record.offset as usize) };
-                return self.apply_until(1, host).map_err(Stop::Host);
-            }
-            None => self.enter(Slot { image, position, chain }),
+        if record.page().is_some() && !record.links().is_empty() {
+            return Err(Stop::Log(Error::damaged("an image has a store's links", position)));
         }
-        Ok(())
+        // SAFETY: the caller vouches for the room and the bytes.
+        unsafe { self.enter(image, position, chain) };
+        if record.payload_bytes < LARGE_BYTES {
+            return self.advance(host);
+        }
+        self.located = self.entered;
+        self.apply_until(0, host).map_err(Stop::Host)
     }
 
     /// Empties the queue, unless the host stops that. `fed` says whether every record has entered.
@@ -133,6 +136,7 @@ impl<'q> Queue<'q> {
         host: &mut H,
     ) -> Result<Progress, Stopped<H::Error>> {
         if !matches!(fed, Err(Stop::Host(_))) {
+            self.fetch_pages(host);
             fed = self.apply_until(0, host).map_err(Stop::Host).and(fed);
         }
         let applied = self.applied;
@@ -140,14 +144,6 @@ impl<'q> Queue<'q> {
             Stop::Log(error) => Stopped { applied, ..error.into() },
             Stop::Host(cause) => Stopped { cause, applied, position: self.slot(applied).position },
         })
-    }
-
-    #[inline(always)]
-    fn enter(&mut self, slot: Slot) {
-        debug_assert!(self.entered - self.applied < SLOTS);
-        // SAFETY: the index is within the array.
-        unsafe { self.slots.as_mut_ptr().cast::<Slot>().add(self.entered % SLOTS).write(slot) };
-        self.entered += 1;
     }
 
     /// `number` is from `applied` up to `entered`.
@@ -158,10 +154,10 @@ impl<'q> Queue<'q> {
         unsafe { self.slots.as_ptr().cast::<Slot>().add(number % SLOTS).read() }
     }
 
-    /// The page of the oldest record, if it is an image.
+    /// The page of a record, if it is an image.
     #[inline(always)]
-    fn oldest_page(&self) -> Option<u64> {
-        let image = self.slot(self.applied).image;
+    fn page_of(&self, number: usize) -> Option<u64> {
+        let image = self.slot(number).image;
         // SAFETY: every record has a header, and an image was checked to have a page.
         unsafe { ((*image).header.kind == KIND_PAGE_IMAGE).then(|| (*image).page) }
     }
@@ -170,7 +166,7 @@ impl<'q> Queue<'q> {
     #[inline(never)]
     fn apply_until<H: Host>(&mut self, left: usize, host: &mut H) -> Result<(), H::Error> {
         while self.entered - self.applied > left {
-            let Some(page) = self.oldest_page() else {
+            let Some(page) = self.page_of(self.applied) else {
                 let Slot { image, position, .. } = self.slot(self.applied);
                 // SAFETY: the record was checked, and is still there.
                 host.undo(&unsafe { Record::at(image.cast(), position) })?;
@@ -191,17 +187,12 @@ impl<'q> Queue<'q> {
     #[inline(always)]
     fn copy_images(&mut self, page: u64, bytes: &mut [u8]) -> bool {
         loop {
-            let image = self.slot(self.applied).image;
-            // SAFETY: a checked image is followed by the rest of its size.
-            let (offset, payload) = unsafe {
-                let header = &(*image).header;
-                let length = header.size_bytes as usize - size_of::<Image>();
-                (header.offset as usize, slice::from_raw_parts(image.add(1).cast(), length))
-            };
-            let Some(to) = bytes.get_mut(offset..offset + payload.len()) else { return false };
-            to.copy_from_slice(payload);
+            // SAFETY: the image was checked, and is still there.
+            if !unsafe { Image::restore(self.slot(self.applied).image, bytes) } {
+                return false;
+            }
             self.applied += 1;
-            if self.applied == self.entered || self.oldest_page() != Some(page) {
+            if self.applied == self.entered || self.page_of(self.applied) != Some(page) {
                 return true;
             }
         }

@@ -58,6 +58,23 @@ pub(crate) struct Image {
     pub page: u64,
 }
 
+impl Image {
+    /// Copies the payload into `page`, unless it reaches beyond.
+    ///
+    /// # Safety
+    /// `image` points to a whole image that has been checked.
+    #[inline(always)]
+    pub unsafe fn restore(image: *const Self, page: &mut [u8]) -> bool {
+        // SAFETY: a checked image is followed by the rest of its size.
+        let (offset, payload) = unsafe {
+            let header = &(*image).header;
+            let length = header.size_bytes as usize - size_of::<Self>();
+            (header.offset as usize, slice::from_raw_parts(image.add(1).cast::<u8>(), length))
+        };
+        page.get_mut(offset..offset + payload.len()).map(|to| to.copy_from_slice(payload)).is_some()
+    }
+}
+
 impl Header {
     /// Whether the record starts with an [`Image`], as every image that a `Log` takes does.
     #[inline(always)]

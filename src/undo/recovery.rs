@@ -104,14 +104,14 @@ impl Log<'_> {
     fn apply_marks(&self, entry: &Entry) -> Result<(), Error> {
         let (ring, mut marks) = (self.ring(), Walk::new(entry.xid(), entry.marks(), 0));
         while !marks.is_done() {
-            let mark = marks.step(&ring, core::ptr::null())?.record;
+            let mark = marks.step(&ring)?.record;
             let (KIND_MARK, &[position]) = (mark.kind, mark.keys()) else {
                 return Err(Error::damaged(
                     "a mark leads to another kind of record",
                     mark.position,
                 ));
             };
-            let settled = ring.follow(entry.xid(), position, mark.position, core::ptr::null())?;
+            let settled = ring.follow(entry.xid(), position, mark.position)?;
             if let Some((first, _)) = ring.place(position).filter(|_| !settled.is_settled) {
                 let checksum = first.cast::<u64>();
                 let change = mask(position) ^ mask(position ^ SETTLED_SALT);
@@ -129,9 +129,7 @@ impl Log<'_> {
         for entry in self.unfinished() {
             let (transaction, mut walk) =
                 (entry.transaction(), Walk::new(entry.xid(), entry.head(), 0));
-            let newest_first = core::iter::from_fn(|| {
-                (!walk.is_done()).then(|| walk.step(&ring, core::ptr::null()))
-            });
+            let newest_first = core::iter::from_fn(|| (!walk.is_done()).then(|| walk.step(&ring)));
             let pending = newest_first.filter(|linked| !matches!(linked, Ok(l) if l.is_settled));
             parts.restore(
                 transaction,

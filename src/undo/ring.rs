@@ -12,7 +12,10 @@ use crate::prefetch::prefetch;
 
 /// Following links, each cache miss waits for the last. So a record also says where its chain lies
 /// this many records back, and a walk has that many misses under way. It is only a hint.
+/// A table remembers more than this; without one, each further record back would slow an append.
 const LOOKAHEAD: usize = 6;
+
+const SPARSE_HINT_BYTES: u32 = 16 * 4096;
 
 /// Recovery gives this salt to the checksum of each record that was settled out of turn.
 pub(super) const SETTLED_SALT: u64 = 0x5E77_1ED5_E771_ED00;
@@ -46,6 +49,10 @@ impl<'a> Ring<'a> {
         Self { first, capacity, start, end, lap, bytes: PhantomData }
     }
 
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
     /// The hint for a record at `position` whose link is `previous`.
     #[inline]
     pub fn hint(&self, position: u64, previous: u64) -> u32 {
@@ -76,23 +83,16 @@ impl<'a> Ring<'a> {
     }
 
     /// Checks the record of `xid` at `position`, which the record at `linked_from` names, and
-    /// starts fetching those before it. While it checks a large record, it fetches `also`.
+    /// starts fetching those before it.
     #[inline(always)]
-    pub fn follow(
-        &self,
-        xid: u64,
-        position: u64,
-        linked_from: u64,
-        also: *const u8,
-    ) -> Result<Linked<'a>, Error> {
+    pub fn follow(&self, xid: u64, position: u64, linked_from: u64) -> Result<Linked<'a>, Error> {
         let damaged =
             |cause| Error::damaged(cause, if linked_from == 0 { position } else { linked_from });
         let bytes = self.bytes_at(position).ok_or_else(|| damaged(OUTSIDE))?;
-        let mut ahead = Ahead([core::ptr::null(), also]);
+        let mut ahead = Ahead::NOTHING;
         if let Ok((header, _)) = Header::ref_from_prefix(bytes) {
             prefetch_hinted(header);
-            ahead.0[0] =
-                bytes.as_ptr().wrapping_sub(position.wrapping_sub(header.previous) as usize);
+            ahead.0 = bytes.as_ptr().wrapping_sub(position.wrapping_sub(header.previous) as usize);
         }
         let linked = decode(bytes, position, ahead)?;
         if linked.record.xid != xid {
@@ -135,17 +135,55 @@ pub(super) struct Stretch<'a> {
 }
 
 impl Stretch<'_> {
+    /// Where `position` lies, if it is aligned and leaves room for an image.
+    #[inline(always)]
+    fn place(&self, position: u64) -> Option<*const u8> {
+        let is_within = position.wrapping_sub(self.start).rotate_right(3) < self.places;
+        is_within.then(|| self.zero.wrapping_add(position as usize))
+    }
+
+    /// The part from `position` on.
+    #[inline(always)]
+    pub fn from(self, position: u64) -> Self {
+        let skipped = position.saturating_sub(self.start).div_ceil(8).min(self.places);
+        Self { start: self.start + 8 * skipped, places: self.places - skipped, ..self }
+    }
+
+    /// Where a chain has a memory page to each record, it pays to fetch many records together, since
+    /// finding those pages then overlaps. If so, this follows `count` links, unchecked, fetches what
+    /// their hints name, and returns true.
+    #[inline(always)]
+    pub fn scout(&self, mut position: u64, count: usize) -> bool {
+        // SAFETY: `place` finds room for an image.
+        let header_at = |position| self.place(position).map(|first| unsafe { &*first.cast() });
+        if header_at(position).is_none_or(|header: &Header| header.distance < SPARSE_HINT_BYTES) {
+            return false;
+        }
+        for _ in 0..count {
+            let Some(header) = header_at(position) else { break };
+            prefetch_hinted(header);
+            position = header.previous;
+        }
+        true
+    }
+
     /// The quick way of [`Ring::follow`], with the same checks, for a pending image that is smaller
     /// than `size_limit`. `None` leaves it to `follow` to say what else lies there.
+    /// If it `fetches`, it starts fetching what the record's hint names.
     #[inline(always)]
-    pub fn small_image(&self, xid: u64, position: u64, size_limit: u32) -> Option<*const Image> {
-        if position.wrapping_sub(self.start).rotate_right(3) >= self.places {
-            return None;
-        }
-        let first = self.zero.wrapping_add(position as usize);
-        // SAFETY: the position is aligned, and leaves room for an image before the end.
+    pub fn small_image(
+        &self,
+        xid: u64,
+        position: u64,
+        size_limit: u32,
+        fetches: bool,
+    ) -> Option<*const Image> {
+        let first = self.place(position)?;
+        // SAFETY: `place` found room for an image.
         let header: &Header = unsafe { &*first.cast() };
-        prefetch_hinted(header);
+        if fetches {
+            prefetch_hinted(header);
+        }
         let size = header.size_bytes;
         if !(size_of::<Image>() as u32..size_limit).contains(&size)
             || position + u64::from(size) > self.end

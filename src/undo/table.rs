@@ -39,9 +39,12 @@ pub(super) struct Entry {
     pub ticket: AtomicU64,
     phase: AtomicU32,
     pub next_free: AtomicU32,
+    /// The low bits of its newest positions, in a ring, and how many it has had.
+    recent: [AtomicU32; 15],
+    written: AtomicU32,
 }
 
-assert_eq_size!(Entry, [u8; 64]);
+assert_eq_size!(Entry, [u8; 128]);
 
 impl Entry {
     pub fn xid(&self) -> u64 {
@@ -90,7 +93,19 @@ impl Entry {
         self.xid.store(xid, Relaxed);
         self.first.store(first, Relaxed);
         self.marks.store(0, Relaxed);
+        self.written.store(0, Relaxed);
         self.set_head(0);
+    }
+
+    /// The hint for its next record, at `position`: how far back the oldest recent one lies.
+    #[inline]
+    pub fn hint(&self, position: u64) -> u32 {
+        let written = self.written.load(Relaxed);
+        let oldest = &self.recent[written as usize % self.recent.len()];
+        let distance = (position as u32).wrapping_sub(oldest.load(Relaxed));
+        oldest.store(position as u32, Relaxed);
+        self.written.store(written.wrapping_add(1), Relaxed);
+        if (written as usize) < self.recent.len() { 0 } else { distance }
     }
 
     pub fn end(&self) {

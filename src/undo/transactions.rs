@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::host::{Host, Progress, Stopped};
 use super::log::{Log, MARK_BYTES};
-use super::record::{KIND_MARK, NewRecord};
+use super::record::{Header, KIND_MARK, NewRecord};
 use super::rollback::apply_each;
 use super::table::{Entry, Phase};
 use super::tracker::{NOT_OPEN, Tracker, Transaction};
@@ -107,7 +107,8 @@ impl Log<'_> {
                 room?
             }
         };
-        self.fill(room, xid, head, record);
+        let distance = entry.hint(room.position);
+        self.fill(room, Header { xid, previous: head, distance, ..Header::default() }, record);
         self.state().end.store(room.end, Release);
         self.table()[transaction.slot()].set_head(room.position);
         Ok(true)
@@ -250,7 +251,11 @@ impl Log<'_> {
         let mut parts = tracker.parts();
         parts.confirm(transaction, applied, |settled| {
             let (room, keys) = (self.room(end, MARK_BYTES, 0)?, [settled]);
-            self.fill(room, xid, marks, NewRecord::host(KIND_MARK, &keys, &[]));
+            self.fill(
+                room,
+                Header { xid, previous: marks, ..Header::default() },
+                NewRecord::host(KIND_MARK, &keys, &[]),
+            );
             (marks, end) = (room.position, room.end);
             Ok(())
         })?;

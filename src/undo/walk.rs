@@ -1,7 +1,5 @@
 //! The walk along one chain.
 
-use core::ptr;
-
 use super::log::Log;
 use super::record::Record;
 use super::ring::{Linked, Ring};
@@ -50,7 +48,7 @@ impl Walk {
         }
         let (ring, mut walk, mut count) = (log.ring(), *self, 0);
         while count < out.len() && !walk.is_done() {
-            match walk.step(&ring, ptr::null()) {
+            match walk.step(&ring) {
                 Ok(linked) => {
                     out[count] = linked.record;
                     count += usize::from(!linked.is_settled);
@@ -63,14 +61,10 @@ impl Walk {
         Ok(count)
     }
 
-    /// Checks the next record, and moves past it. See [`Ring::follow`] for `also`.
+    /// Checks the next record, and moves past it.
     #[inline(always)]
-    pub(super) fn step<'l>(
-        &mut self,
-        ring: &Ring<'l>,
-        also: *const u8,
-    ) -> Result<Linked<'l>, Error> {
-        let linked = ring.follow(self.xid, self.next, self.linked_from, also)?;
+    pub(super) fn step<'l>(&mut self, ring: &Ring<'l>) -> Result<Linked<'l>, Error> {
+        let linked = ring.follow(self.xid, self.next, self.linked_from)?;
         (self.linked_from, self.next) = (self.next, linked.record.previous);
         Ok(linked)
     }

@@ -8,7 +8,7 @@ use crate::host::{PAGE_BYTES, Pages, bytes_of};
 
 const PAGES: usize = 12;
 const TRANSACTIONS: u32 = 6;
-const FRONT_LINES: usize = 1 + TRANSACTIONS as usize;
+const FRONT_LINES: usize = 1 + 2 * TRANSACTIONS as usize;
 
 fn new_tracker(transactions: u32, keys: u32) -> Tracker<'static> {
     let memory = vec![Line::ZERO; Line::count(Tracker::size(transactions, keys).unwrap())];
@@ -254,7 +254,7 @@ fn many_chains_are_recovered_together_and_by_several_threads() {
 
 /// One aborted transaction with a record on each page, of which that on page 1 is settled.
 fn with_a_settled_page(before_confirming: impl FnOnce(&[Line])) -> (Vec<Line>, Pages) {
-    let (mut memory, mut tracker, mut pages) = (new_log(30), new_tracker(6, 9), Pages::new(3));
+    let (mut memory, mut tracker, mut pages) = (new_log(36), new_tracker(6, 9), Pages::new(3));
     let (mut log, mut positions) = (attach(&mut memory), [0; 4]);
     let transaction = log.begin(Some(&mut tracker), 7).unwrap();
     for (page, offset) in [(0, 0), (1, 0), (1, 1), (2, 0)] {
@@ -287,7 +287,7 @@ fn recover(memory: &mut [Line], mut pages: Pages) -> Result<(usize, Pages), Erro
 fn a_front_that_a_power_cut_tore_recovers() {
     let mut old = Vec::new();
     let (new, pages) = with_a_settled_page(|memory| old = memory.to_vec());
-    for (stale_lines, expected) in [(0..0, 2), (0..1, 2), (1..2, 4), (0..2, 4)] {
+    for (stale_lines, expected) in [(0..0, 2), (0..1, 2), (1..3, 4), (0..3, 4)] {
         let mut memory = new.clone();
         memory[stale_lines.clone()].copy_from_slice(&old[stale_lines]);
         let (applied, pages) = recover(&mut memory, pages.clone()).unwrap();
@@ -317,7 +317,7 @@ fn a_flipped_bit_is_reported_or_harmless() {
 
 #[test]
 fn a_full_log_stops_neither_a_commit_nor_the_settling_of_every_key() {
-    for lines in 20..60 {
+    for lines in 26..66 {
         let (mut memory, mut tracker) = (new_log(lines), new_tracker(6, 100));
         let (mut log, mut pages) = (attach(&mut memory), Pages::new(100));
         for _ in 0..10 {

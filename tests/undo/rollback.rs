@@ -41,11 +41,15 @@ fn write_chains(log: &mut Log<'_>, random: &mut Rng, records: usize) -> (u64, u6
 
 #[test]
 fn it_leaves_the_bytes_that_the_steps_do_wherever_it_stops_and_resumes() {
-    let mut memory = vec![Line::ZERO; 1000];
+    let mut memory = vec![Line::ZERO; 1500];
     let mut log = Log::init(Region::new(&mut memory)).unwrap();
     for seed in 0..60 {
         log.discard(log.end()).unwrap();
         let (head, savepoint, changed) = write_chains(&mut log, &mut Rng::with_seed(seed), 100);
+        // The newest records of a log take a shorter way.
+        for _ in 0..seed % 3 * 15 {
+            log.append(9, 0, NewRecord::page_image(&0, 0, &[0; PAGE_BYTES])).unwrap();
+        }
         let start = Walk::new(1, head, if seed % 2 == 0 { savepoint } else { 0 });
         let states = step_by_step(&log, start, changed.clone());
         let records = states.len() - 1;
@@ -81,7 +85,7 @@ fn it_leaves_the_bytes_that_the_steps_do_wherever_it_stops_and_resumes() {
             assert!(walk.head() == states[records].0 && pages.bytes == states[records].1.bytes);
         }
     }
-    assert!(log.end() > 10 * 1000 * 64, "the ring wraps");
+    assert!(log.end() > 10 * 1500 * 64, "the ring wraps");
 }
 
 #[test]
@@ -89,6 +93,7 @@ fn damage_stops_it_after_the_good_records_and_before_any_other() {
     let (mut memory, mut random) = (vec![Line::ZERO; 1000], Rng::with_seed(1));
     let mut log = Log::init(Region::new(&mut memory)).unwrap();
     let (head, _, changed) = write_chains(&mut log, &mut random, 100);
+    log.append(9, 0, NewRecord::page_image(&0, 0, &[0; 20_000])).unwrap();
     let states = step_by_step(&log, Walk::new(1, head, 0), changed.clone());
     for (applied, (position, expected)) in states.iter().enumerate().filter(|(_, (at, _))| *at != 0)
     {
@@ -152,7 +157,8 @@ fn images_of_one_page_in_a_row_share_locks() {
     }
     let mut pages = Pages::new(3);
     log.rollback(&mut Walk::new(1, head, 0), &mut pages, usize::MAX).unwrap();
-    assert_eq!(pages.locks, 100);
+    // Once more where the newest records end.
+    assert!((100..=101).contains(&pages.locks));
 }
 
 #[test]

@@ -9,10 +9,10 @@
 #include "rescind.h"
 
 /* These two are stored. With 8 KB pages, there is room for about 130,000 files. */
-#define TRANSACTIONS 1024
+#define TRANSACTIONS 512
 #define LOG_BYTES ((size_t)8 * 1024 * 1024 / BLCKSZ * BYTES_PER_PAGE)
 #define LINE_BYTES 64
-#define FRONT_BYTES (LINE_BYTES * (1 + TRANSACTIONS))
+#define FRONT_BYTES (64 + 128 * TRANSACTIONS)
 #define STEP_RECORDS 256
 
 typedef struct {

@@ -151,7 +151,7 @@ class RecoverableLog(Log):
 
     def find_unfinished(self) -> list[Chain]:
         """After a crash, the chains to `recover`. If there is a tracker, it takes them all."""
-        capacity = 0 if self._tracker else min(_MAX_TRANSACTIONS, self._memory.size_bytes // 64)
+        capacity = 0 if self._tracker else min(_MAX_TRANSACTIONS, self._memory.size_bytes // 128)
         array, count, damaged_at = (RawChain * capacity)(), c_size_t(), c_uint64()
         with self._alone():
             status = self._both(_find, array, capacity, count, damaged_at)
