@@ -10,9 +10,7 @@
 static const RelFileLocator log_file = {GLOBALTABLESPACE_OID, InvalidOid, LOG_FILE_NUMBER};
 
 static Buffer read_page(BlockNumber block) {
-    ReadBufferMode mode = block == P_NEW ? RBM_NORMAL : RBM_ZERO_ON_ERROR;
-
-    return ReadBufferWithoutRelcache(log_file, MAIN_FORKNUM, block, mode, NULL, true);
+    return ReadBufferWithoutRelcache(log_file, MAIN_FORKNUM, block, RBM_ZERO_ON_ERROR, NULL, true);
 }
 
 static SMgrRelation open_file(void) {
@@ -32,11 +30,13 @@ void load_pages(char *memory, size_t size_bytes) {
 }
 
 static void extend_to(BlockNumber block) {
+    static _Alignas(4096) char zeros[BLCKSZ];
     static BlockNumber known_blocks;
 
     if (block < known_blocks) return;
     if (!smgrexists(open_file(), MAIN_FORKNUM)) smgrcreate(open_file(), MAIN_FORKNUM, false);
-    while ((known_blocks = smgrnblocks(open_file(), MAIN_FORKNUM)) <= block) ReleaseBuffer(read_page(P_NEW));
+    while ((known_blocks = smgrnblocks(open_file(), MAIN_FORKNUM)) <= block)
+        smgrextend(open_file(), MAIN_FORKNUM, known_blocks, zeros, false);
 }
 
 /* The record is built here because GenericXLogFinish would copy and compare the whole page. */

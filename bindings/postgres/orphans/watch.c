@@ -69,8 +69,10 @@ static void on_invalidation(Datum unused, Oid relation) {
 
     SET_LOCKTAG_RELATION(local, MyDatabaseId, relation);
     SET_LOCKTAG_RELATION(shared, InvalidOid, relation);
-    if (may_have_made_files() &&
-        (is_lock_held(&local, AccessExclusiveLock) || is_lock_held(&shared, AccessExclusiveLock)))
+    if (!may_have_made_files()) return;
+    /* A sequence gets another file under the weaker lock. */
+    if (is_lock_held(&local, AccessExclusiveLock) || is_lock_held(&shared, AccessExclusiveLock) ||
+        is_lock_held(&local, ShareRowExclusiveLock))
         take_hint();
 }
 

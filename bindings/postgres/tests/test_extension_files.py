@@ -225,6 +225,18 @@ class FilesTest(ExtensionCase):
         self.assertRegex(output, "WARNING: .*a sync failed")
         self.assert_agree("b")
 
+    def test_other_connections_go_on_after_a_failed_sync(self):
+        idle, busy = self.session(), self.session()
+        idle.sql(add("a"))
+        busy.sql(f"BEGIN; {add('b')}")
+        broken = f"BEGIN; {add('c')} SET LOCAL interrupter.break_log_at = 'before pre-commit'; COMMIT"
+        self.refused(broken, "a sync failed")
+        idle.sql(add("d"))
+        busy.sql("ROLLBACK")
+        idle.sql(add("b"))
+        busy.sql(add("e"))
+        self.assert_agree("a", "b", "d", "e")
+
     def test_many_sessions_on_few_files(self):
         script = self.sandbox.root() / "script"
         script.write_text("""\\set n random(1, 3)

@@ -155,7 +155,8 @@ class LiveFiles(OrphansCase):
     def test_prepared_transactions_keep_their_files_through_crashes(self):
         for name in ("yes", "no"):
             self.sql(f"""BEGIN; SAVEPOINT s; CREATE TABLE {name} AS {ROWS};
-                         ALTER TABLE {name} SET TABLESPACE elsewhere; PREPARE TRANSACTION '{name}'""")
+                         ALTER TABLE {name} SET TABLESPACE elsewhere;
+                         PREPARE TRANSACTION '{name}'""")
         for _ in range(2):
             self.new_sequence()
             self.crash()
@@ -196,6 +197,7 @@ class LiveFiles(OrphansCase):
     def reissue(self, file):
         """Removes an orphan by hand, and makes its number the next that the server issues."""
         self.crash(UNLOADED)
+        self.sql("VACUUM")
         self.server.stop()
         file.unlink()
         self.server.run("pg_resetwal", f"--next-oid={file.name}", self.server.data)

@@ -48,7 +48,7 @@ class Kills(OrphansCase):
         server.run("pg_amcheck", "--heapallindexed", "postgres")
 
     def test_each_step_of_each_command(self):
-        """A file can leak only between its making and the next hook, when it is all but empty."""
+        """A file can leak only between its making and the next hook, while it is empty."""
         leaked = {}
         stride = 3 if os.environ.get("RESCIND_QUICK") else 1
         for command in COMMANDS:
@@ -63,7 +63,7 @@ class Kills(OrphansCase):
                 found = self.orphans()
                 new = {path: found[path] for path in found.keys() - leaked.keys()}
                 self.assertLessEqual(len(new), 2, (command, step))
-                self.assertLessEqual(sum(new.values()), 0, (command, step))
+                self.assertEqual(sum(new.values()), 0, (command, step))
                 leaked = found
             self.assertGreater(step, 2, command)
             self.assertTrue(stride > 1 or len(self.summaries()) > removals, command)

@@ -12,7 +12,6 @@
 #include "base/gids.h"
 #include "base/messages.h"
 #include "base/root.h"
-#include "base/settings.h"
 #include "base/store.h"
 #include "base/waits.h"
 
@@ -72,10 +71,9 @@ bool attach_store(int level) {
     if (!locate_root(level)) return false;
     if (!reserve_descriptors()) return refuse(level, "max_files_per_process is too low");
 
-    rescind_store_options options = {sizeof options, durability_setting, RESCIND_OPEN_NO_WORKER};
     rescind_store *opened;
     install_interrupt();
-    if (!succeeded(rescind_store_open(root_setting, &options, &opened), level)) return false;
+    if (!succeeded(open_handle(&opened), level)) return false;
     volatile bool is_ours = false;
     store = opened;
     PG_TRY();

@@ -52,7 +52,7 @@ static int hint_for(rescind_status status) {
     if (status == RESCIND_ERR_UNRESTORED)
         return errhint("Remove the cause and call rescind.drain(), or call rescind.abandon(path).");
     if (status == RESCIND_ERR_OUTCOME_UNKNOWN || status == RESCIND_ERR_REOPEN_NEEDED)
-        return errhint("Restart the server.");
+        return errhint("Check the disk, and try the transaction again.");
     return 0;
 }
 

@@ -78,7 +78,7 @@ SQL_FUNCTION(abandon) {
     open_store(ERROR);
     PreventCommandIfReadOnly("rescind.abandon()");
     begin_unlogged_change();
-    rescind_status status = rescind_store_abandon(store, path);
+    rescind_status status = RENEWING(rescind_store_abandon(store, path));
     end_unlogged_change(status != RESCIND_ERR_NOT_FOUND && status != RESCIND_ERR_OUTSIDE_ROOT);
     succeeded(status, ERROR);
     PG_RETURN_VOID();

@@ -58,7 +58,7 @@ void settle(const char *path) {
     /* Settling the root drains everything, so do that in steps that can be cancelled. */
     if (strcmp(path, ".") == 0)
         while (drain_step()) continue;
-    succeeded(rescind_store_settle(store, path), ERROR);
+    succeeded(RENEWING(rescind_store_settle(store, path)), ERROR);
 }
 
 static bool is_in_store(int descriptor) {

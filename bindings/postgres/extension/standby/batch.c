@@ -49,7 +49,6 @@ typedef struct {
     size_t size_bytes;
 } Mapping;
 
-static rescind_transaction *transaction;
 static List *mappings;
 static Step steps[MOST_STEPS];
 static size_t step_count, step_bytes;
@@ -165,7 +164,7 @@ static void check_result(const Change *change) {
 
 static void apply(const rescind_file_operation *operations, size_t count, mode_t primarys_umask) {
     mode_t own_umask = umask(primarys_umask);
-    rescind_status status = rescind_transaction_apply(transaction, operations, count);
+    rescind_status status = rescind_transaction_apply(open_transaction, operations, count);
 
     umask(own_umask);
     succeeded(status, ERROR);
@@ -326,7 +325,7 @@ void add_to_batch(Entry entry, uint64 stream_bytes) {
     const char *path = entry_path(entry);
     Change change;
 
-    if (!transaction) succeeded(rescind_store_begin(store, &transaction, NULL), ERROR);
+    if (!open_transaction) succeeded(RENEWING(rescind_store_begin(store, &open_transaction, NULL)), ERROR);
     if (stream_bytes == 0) return;
     for (const char *at = map_stream(path, stream_bytes), *end = at + stream_bytes; at < end;
          at += change.size_bytes) {
@@ -337,16 +336,16 @@ void add_to_batch(Entry entry, uint64 stream_bytes) {
 
 void prepare_batch(const char *gid) {
     run_steps();
-    succeeded(rescind_transaction_prepare(transaction, gid, strlen(gid)), ERROR);
-    transaction = NULL;
+    succeeded(rescind_transaction_prepare(open_transaction, gid, strlen(gid)), ERROR);
+    open_transaction = NULL;
     drop_batch();
 }
 
 void drop_batch(void) {
     ListCell *cell;
 
-    if (transaction) rescind_transaction_rollback(transaction, false);
-    transaction = NULL;
+    if (open_transaction) rescind_transaction_rollback(open_transaction, false);
+    open_transaction = NULL;
     forget_steps();
     foreach (cell, mappings) {
         const Mapping *mapping = lfirst(cell);

@@ -76,8 +76,8 @@ static const rescind_unfinished *held_for(TransactionId xid) {
 }
 
 static void finish(const char *gid, bool commit) {
-    succeeded(commit ? rescind_store_commit_prepared(store, gid, strlen(gid))
-                     : rescind_store_rollback_prepared(store, gid, strlen(gid), false),
+    succeeded(commit ? RENEWING(rescind_store_commit_prepared(store, gid, strlen(gid)))
+                     : RENEWING(rescind_store_rollback_prepared(store, gid, strlen(gid), false)),
               ERROR);
 }
 

@@ -21,8 +21,8 @@ static rescind_status roll_back(const rescind_unfinished *transaction) {
 
     /* Whoever loses the race waits here until the winner's inline undo is over. */
     LWLockAcquire(rollback_lock(), LW_EXCLUSIVE);
-    rescind_status status =
-        rescind_store_rollback_prepared(store, transaction->gid, transaction->gid_bytes, is_inline);
+    rescind_status status = RENEWING(
+        rescind_store_rollback_prepared(store, transaction->gid, transaction->gid_bytes, is_inline));
     LWLockRelease(rollback_lock());
     if (!is_inline) wake_worker();
     return status;
@@ -32,7 +32,7 @@ void decide(const rescind_unfinished *transaction, bool commit, int level) {
     if (commit && !is_replicating()) note_commit();
     note_decision();
     rescind_status status =
-        commit ? rescind_store_commit_prepared(store, transaction->gid, transaction->gid_bytes)
+        commit ? RENEWING(rescind_store_commit_prepared(store, transaction->gid, transaction->gid_bytes))
                : roll_back(transaction);
 
     /* Undo that fails stays pending, and is an error only for those who touch its path. */

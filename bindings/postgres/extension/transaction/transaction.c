@@ -31,7 +31,6 @@ typedef struct Savepoint {
     uint64_t position, stream_position;
 } Savepoint;
 
-static rescind_transaction *transaction;
 static Savepoint *innermost;
 /* Has a GID from the moment that the store may have prepared. */
 static rescind_unfinished prepared;
@@ -59,18 +58,18 @@ static void begin(void) {
 
     if (is_replicating()) hold_off_pauses();
     xid_logged = log_xid();
-    succeeded(rescind_store_begin(store, &transaction, &store_xid), ERROR);
+    succeeded(RENEWING(rescind_store_begin(store, &open_transaction, &store_xid)), ERROR);
     publish_owner(store_xid, xid);
     is_published = true;
     /* The server's own timeouts end a wait. */
-    succeeded(rescind_transaction_set_timeout(transaction, UINT64_MAX), ERROR);
+    succeeded(rescind_transaction_set_timeout(open_transaction, UINT64_MAX), ERROR);
 }
 
 static void mark_savepoint(int level) {
     Savepoint *savepoint = MemoryContextAlloc(TopTransactionContext, sizeof *savepoint);
 
     *savepoint = (Savepoint){.outer = innermost, .level = level, .stream_position = stream_position()};
-    succeeded(rescind_transaction_savepoint(transaction, &savepoint->position), ERROR);
+    succeeded(rescind_transaction_savepoint(open_transaction, &savepoint->position), ERROR);
     innermost = savepoint;
 }
 
@@ -83,12 +82,12 @@ void apply_in_transaction(const rescind_file_operation *operation) {
     if (is_ending)
         ereport(ERROR, errcode(ERRCODE_INVALID_TRANSACTION_STATE),
                 errmsg("rescind: files cannot change once the commit has begun"));
-    if (!transaction) begin();
+    if (!open_transaction) begin();
     if (level > savepoint_level(innermost)) mark_savepoint(level);
     if (is_replicating())
-        apply_and_publish(transaction, operation);
+        apply_and_publish(open_transaction, operation);
     else
-        succeeded(rescind_transaction_apply(transaction, operation, 1), ERROR);
+        succeeded(rescind_transaction_apply(open_transaction, operation, 1), ERROR);
 }
 
 bool has_changed_files(void) {
@@ -102,7 +101,7 @@ static void on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransa
     if (is_inside_store || !savepoint || savepoint->level != GetCurrentTransactionNestLevel()) return;
     if (event == SUBXACT_EVENT_ABORT_SUB) {
         /* After a failure the store refuses to prepare, so the transaction cannot commit. */
-        succeeded(rescind_transaction_rollback_to(transaction, savepoint->position), WARNING);
+        succeeded(rescind_transaction_rollback_to(open_transaction, savepoint->position), WARNING);
         rewind_stream(savepoint->stream_position);
     } else if (event != SUBXACT_EVENT_COMMIT_SUB) {
         return;
@@ -114,14 +113,16 @@ static void on_subtransaction(SubXactEvent event, SubTransactionId id, SubTransa
 }
 
 static void roll_back(void) {
-    rescind_transaction *ending = transaction;
+    rescind_transaction *ending = open_transaction;
     uint64_t records = UINT64_MAX;
 
-    transaction = NULL;
+    open_transaction = NULL;
     rescind_transaction_records(ending, &records);
     bool is_inline = records <= (uint64_t)inline_undo_records_setting;
-    succeeded(rescind_transaction_rollback(ending, is_inline), WARNING);
-    if (!is_inline) wake_worker();
+    rescind_status status = rescind_transaction_rollback(ending, is_inline);
+    succeeded(status, WARNING);
+    /* Closing a handle that has failed frees what it could not undo. */
+    if (has_renewed_store(status) || !is_inline) wake_worker();
 }
 
 /* ForceSyncCommit would also make each standby sync its control file. */
@@ -132,7 +133,7 @@ static void force_flush(void) {
 
 static void prepare(bool may_last) {
     end_stream();
-    succeeded(rescind_transaction_records(transaction, &prepared.records), ERROR);
+    succeeded(rescind_transaction_records(open_transaction, &prepared.records), ERROR);
     if (prepared.records == 0) {
         roll_back();
         return;
@@ -141,8 +142,8 @@ static void prepare(bool may_last) {
     extend_run(xid_logged, may_last);
     force_flush();
     name_prepared(&prepared, GetTopFullTransactionId(), xid_logged);
-    succeeded(rescind_transaction_prepare(transaction, prepared.gid, prepared.gid_bytes), ERROR);
-    transaction = NULL;
+    succeeded(rescind_transaction_prepare(open_transaction, prepared.gid, prepared.gid_bytes), ERROR);
+    open_transaction = NULL;
 }
 
 static void on_transaction(XactEvent event, void *unused) {
@@ -152,14 +153,14 @@ static void on_transaction(XactEvent event, void *unused) {
     case XACT_EVENT_PRE_PREPARE:
         is_ending = true;
         if (event == XACT_EVENT_PRE_PREPARE) end_pause();
-        if (transaction) prepare(event == XACT_EVENT_PRE_PREPARE);
+        if (open_transaction) prepare(event == XACT_EVENT_PRE_PREPARE);
         return;
     case XACT_EVENT_COMMIT:
         if (prepared.gid_bytes) decide(&prepared, true, WARNING);
         break;
     case XACT_EVENT_ABORT:
         /* A serialization failure, for one, comes after the store has prepared. */
-        if (transaction) roll_back();
+        if (open_transaction) roll_back();
         if (prepared.gid_bytes) decide(&prepared, false, WARNING);
         break;
     case XACT_EVENT_PREPARE: break;

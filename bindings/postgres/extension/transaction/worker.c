@@ -42,7 +42,7 @@ bool drain_step(void) {
     uint64 before = applied_records();
     bool more;
 
-    succeeded(rescind_store_step(store, STEP_RECORDS, &more), ERROR);
+    succeeded(RENEWING(rescind_store_step(store, STEP_RECORDS, &more)), ERROR);
     /* Another process holds what is left. */
     if (more && applied_records() == before) nap(1);
     CHECK_FOR_INTERRUPTS();
@@ -52,7 +52,7 @@ bool drain_step(void) {
 void drain_all(void) {
     resolve_all(ERROR);
     while (drain_step()) continue;
-    succeeded(rescind_store_drain(store), ERROR);
+    succeeded(RENEWING(rescind_store_drain(store)), ERROR);
 }
 
 /* Tries failed undo again, and logs a cause once, however long it lasts. */
@@ -69,7 +69,7 @@ static void retry_stuck(void) {
         return;
     }
     if (!TimestampDifferenceExceeds(tried, GetCurrentTimestamp(), RETRY_SECONDS * 1000)) return;
-    rescind_status status = rescind_store_drain(store);
+    rescind_status status = RENEWING(rescind_store_drain(store));
     end_wait();
     tried = GetCurrentTimestamp();
     if (status != RESCIND_OK && strncmp(logged, rescind_last_error()->message, MAXPGPATH - 1)) {
