@@ -138,6 +138,7 @@ class FirstReleaseTest(RestoreCase):
         """Leaves the server stopped."""
         self.server.stop()
         (self.server.data / RUNS).unlink()
+        (self.root / ".rescind/postgres.commit").unlink(missing_ok=True)
         source = f"""import rescind
 with rescind.open({str(self.root)!r}) as store, store.begin() as txn:
     txn.unlink("keep")

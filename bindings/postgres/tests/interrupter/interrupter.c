@@ -74,7 +74,7 @@ static void take_step(void) {
     static int steps;
 
     if (kill_after_steps == 0 || ++steps < kill_after_steps) return;
-    XLogFlush(XactLastRecEnd);
+    XLogFlush(Max(XactLastRecEnd, ProcLastRecPtr));
     raise(SIGKILL);
 }
 
