@@ -127,16 +127,8 @@ impl Log<'_> {
         tracker.clear();
         let (ring, mut parts) = (self.ring(), tracker.parts());
         for entry in self.unfinished() {
-            let (transaction, mut walk) =
-                (entry.transaction(), Walk::new(entry.xid(), entry.head(), 0));
-            let newest_first = core::iter::from_fn(|| (!walk.is_done()).then(|| walk.step(&ring)));
-            let pending = newest_first.filter(|linked| !matches!(linked, Ok(l) if l.is_settled));
-            parts.restore(
-                transaction,
-                entry.xid(),
-                pending.map(|linked| linked.map(|linked| linked.record)),
-                |position| ring.read(position).map(|linked| linked.record),
-            )?;
+            let transaction = entry.transaction();
+            parts.restore(transaction, &ring, Walk::new(entry.xid(), entry.head(), 0))?;
             if parts.head_position(transaction)?.is_none() {
                 self.end_entry(transaction.slot());
             }

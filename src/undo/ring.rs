@@ -116,6 +116,10 @@ impl<'a> Ring<'a> {
         Stretch { zero, start, places, end, bytes: PhantomData }
     }
 
+    pub fn fetch(&self, position: u64) {
+        self.place(position).into_iter().for_each(|(first, _)| prefetch_record(first));
+    }
+
     pub fn read(&self, position: u64) -> Result<Linked<'a>, Error> {
         let bytes = self.bytes_at(position).ok_or(Error::damaged(OUTSIDE, position))?;
         decode(bytes, position, Ahead::NOTHING)
@@ -201,8 +205,13 @@ impl Stretch<'_> {
 
 #[inline(always)]
 fn prefetch_hinted(header: &Header) {
-    let hinted = (&raw const *header).cast::<u8>().wrapping_sub(header.distance as usize);
-    (0..4).for_each(|line| prefetch(hinted.wrapping_add(56 * line)));
+    prefetch_record((&raw const *header).cast::<u8>().wrapping_sub(header.distance as usize));
+}
+
+/// Enough for a row's image.
+#[inline(always)]
+fn prefetch_record(first: *const u8) {
+    (0..4).for_each(|line| prefetch(first.wrapping_add(56 * line)));
 }
 
 const OUTSIDE: &str = "a link points outside the log";

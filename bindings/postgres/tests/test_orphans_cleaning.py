@@ -76,7 +76,7 @@ class Removal(OrphansCase):
         space = self.sandbox.root()
         mount = ["mount", "-t", "tmpfs", "-o", "size=60m", "tmpfs", space]
         if subprocess.run(mount, check=False, capture_output=True).returncode:
-            self.assertNotIn("CI", os.environ, "CI must be able to mount")
+            self.assertNotIn("RESCIND_NO_SKIPS", os.environ)
             self.skipTest("cannot mount a tmpfs")
         self.addCleanup(subprocess.run, ["umount", "-l", space], check=True)
         self.server.stop()

@@ -50,10 +50,9 @@ class Kills(OrphansCase):
     def test_each_step_of_each_command(self):
         """A file can leak only between its making and the next hook, while it is empty."""
         leaked = {}
-        stride = 3 if os.environ.get("RESCIND_QUICK") else 1
         for command in COMMANDS:
             removals = len(self.summaries())
-            for step in itertools.count(1, stride):
+            for step in itertools.count(1):
                 self.sql(SETUP)
                 starts = self.starts()
                 with contextlib.suppress(Failed):
@@ -66,7 +65,7 @@ class Kills(OrphansCase):
                 self.assertEqual(sum(new.values()), 0, (command, step))
                 leaked = found
             self.assertGreater(step, 2, command)
-            self.assertTrue(stride > 1 or len(self.summaries()) > removals, command)
+            self.assertGreater(len(self.summaries()), removals, command)
         self.assertEqual({kept for _, kept in self.summaries()}, {0})
         self.check_contents(self.server)
 

@@ -2,7 +2,9 @@
 
 use super::memory::{Parts, Slot};
 use super::{OPEN, Transaction};
-use crate::undo::record::{MAX_KEYS, Record};
+use crate::undo::record::{MAX_KEYS, check_keys};
+use crate::undo::ring::{Linked, Ring};
+use crate::undo::walk::Walk;
 use crate::{Error, ErrorKind};
 
 impl Parts<'_> {
@@ -46,18 +48,17 @@ impl Parts<'_> {
     ///
     /// Its records come newest first, and must be entered oldest first. So their positions wait at
     /// the far end of the nodes, which the entering cannot reach before it has taken them.
-    pub fn restore<'l>(
+    pub fn restore(
         &mut self,
         transaction: Transaction,
-        xid: u64,
-        newest_first: impl Iterator<Item = Result<Record<'l>, Error>>,
-        read: impl Fn(u64) -> Result<Record<'l>, Error>,
+        ring: &Ring<'_>,
+        mut walk: Walk,
     ) -> Result<(), Error> {
-        self.adopt(transaction, xid)?;
+        self.adopt(transaction, walk.xid)?;
         let (mut waiting, mut keys) = (self.nodes.len(), 0);
-        for record in newest_first {
-            let record = record?;
-            crate::undo::record::check_keys(record.keys())
+        while !walk.is_done() {
+            let Linked { record, is_settled: false } = walk.step(ring)? else { continue };
+            check_keys(record.keys())
                 .map_err(|_| Error::damaged("a record has impossible keys", record.position))?;
             keys += record.keys().len() as u64;
             if keys > self.state.free_nodes {
@@ -68,7 +69,10 @@ impl Parts<'_> {
         }
         for at in waiting..self.nodes.len() {
             let position = self.nodes[at].position;
-            self.track(transaction, Ok(position), read(position)?.keys(), 0)?;
+            if let Some(later) = self.nodes.get(at + 16) {
+                ring.fetch(later.position);
+            }
+            self.track(transaction, Ok(position), ring.read(position)?.record.keys(), 0)?;
         }
         self.abort(transaction).map(drop)
     }
