@@ -1,5 +1,5 @@
-/* File operations beside the bare system calls. An argument picks one part: flat, forward or
- * replace. */
+/* File operations beside the bare system calls. An argument picks one part: flat, forward,
+ * replace or request. */
 #include "baselines/files.h"
 #include "curves.h"
 
@@ -213,6 +213,42 @@ static void replace(void) {
     CHECK(chdir("..") == 0);
 }
 
+/* What a web request does. The baseline has no store to open. */
+static void request(void) {
+    int count = smoke_run() ? 5 : 300;
+    rescind_file_operation operation = {.kind = RESCIND_FILE_REPLACE, .path = names[0], .data = new_data, .data_bytes = 200};
+    report_heading("files: open, commit one small file, close / write, fsync and rename");
+    for (int syncs = 1; syncs >= 0; syncs--) {
+        double seconds[2][CURVE_ROUNDS];
+        const char *level = syncs ? "power" : "process";
+        CHECK(mkdir(level, 0755) == 0 && chdir(level) == 0);
+        fill_files(1, 200);
+        files_open(syncs), files_close();
+        for (int round = 0; round < CURVE_ROUNDS; round++)
+            for (int who = 0; who < 2; who++) {
+                put_file(names[0], first_data, 200);
+                sync();
+                double start = now_seconds();
+                for (int done = 0; done < count; done++) {
+                    if (who == 0) {
+                        CHECK(replace_each_o2("d", names, 1, new_data, 200) == 0);
+                        continue;
+                    }
+                    files_open(syncs);
+                    CHECK_STORE(rescind_store_begin(store, &transaction, NULL));
+                    apply(operation);
+                    CHECK_STORE(rescind_transaction_commit(transaction));
+                    files_close();
+                }
+                seconds[who][round] = (now_seconds() - start) / count;
+                check_data(1, new_data, 200);
+            }
+        report(syncs ? "at power durability" : "at process durability, beside the same synced baseline",
+               median(seconds[0], CURVE_ROUNDS), median(seconds[1], CURVE_ROUNDS), 0);
+        CHECK(chdir("..") == 0);
+    }
+}
+
 int main(int count, char **arguments) {
     size_t largest = scaled(128000);
     CHECK((fs_transaction_program = realpath("build/bench/fs-transaction", NULL)) != NULL);
@@ -223,6 +259,7 @@ int main(int count, char **arguments) {
     umask(022);
     char *scratch = enter_scratch();
     if (count < 2 || strcmp(arguments[1], "replace") == 0) replace();
+    if (count < 2 || strcmp(arguments[1], "request") == 0) request();
     if (count < 2 || strcmp(arguments[1], "forward") == 0) forward();
     if (count < 2 || strcmp(arguments[1], "flat") == 0) curves(largest);
     leave_scratch(scratch);

@@ -1,5 +1,5 @@
 /* The VFS beside the same SQLite with a rollback journal and with WAL. An argument picks one part:
- * update, commits, reads or wait. */
+ * update, rtree, commits, reads or wait. */
 #include <sqlite3.h>
 #include <sys/mman.h>
 
@@ -123,6 +123,26 @@ static void time_updates(int rows) {
     row("the UPDATE and its COMMIT", seconds[COMMIT]);
 }
 
+/* An R-tree that has been written to keeps a blob handle open until the transaction ends. */
+static void time_rtree_rollbacks(int rows) {
+    double seconds[MODES][ROUNDS];
+    make_tables(rows);
+    for (int round = 0; round < ROUNDS; round++)
+        for (int mode = 0; mode < MODES; mode++) {
+            sqlite3 *db = connect_to(mode);
+            run(db, "CREATE VIRTUAL TABLE IF NOT EXISTS boxes USING rtree (id, low, high)");
+            sync();
+            run(db, update), run(db, "INSERT INTO boxes VALUES (1, 2, 3)");
+            double start = now_seconds();
+            run(db, "ROLLBACK");
+            CHECK(first_read(db) == 1000);
+            seconds[mode][round] = now_seconds() - start;
+            CHECK(number(db, "SELECT count(*) FROM boxes") == 0);
+            disconnect(db);
+        }
+    row("ROLLBACK after a write to an R-tree too, process", seconds);
+}
+
 /* Runs a statement with each of `count` ids, and gives the time of one and the sum of the rows. */
 static double time_each(sqlite3 *db, const char *sql, int count, int rows, int64_t *sum) {
     sqlite3_stmt *statement;
@@ -205,7 +225,7 @@ static void in_scratch(void (*work)(int), int rows, bool power) {
 }
 
 int main(int count, char **arguments) {
-    const char *parts = count > 1 ? arguments[1] : "update commits reads wait";
+    const char *parts = count > 1 ? arguments[1] : "update rtree commits reads wait";
     sqlite3 *db;
     CHECK(sqlite3_open(":memory:", &db) == SQLITE_OK && sqlite3_enable_load_extension(db, 1) == SQLITE_OK);
     CHECK(sqlite3_load_extension(db, "build/lib/rescind_sqlite.so", NULL, NULL) == SQLITE_OK);
@@ -214,6 +234,7 @@ int main(int count, char **arguments) {
     int sizes[] = {10000, count > 2 ? atoi(arguments[2]) : (int)scaled(4000000)};
     for (int at = 0; at < 4 && strstr(parts, "update"); at++) in_scratch(time_updates, sizes[at % 2], at / 2);
     heading("1,000,000 rows");
+    if (strstr(parts, "rtree")) in_scratch(time_rtree_rollbacks, 1000000, false);
     for (int power = 1; power >= 0 && strstr(parts, "commits"); power--) in_scratch(time_commits, 1000000, power);
     if (strstr(parts, "reads")) in_scratch(time_reads, 1000000, false);
     for (int power = 1; power >= 0 && strstr(parts, "wait"); power--) in_scratch(time_a_readers_wait, 1000000, power);

@@ -2,7 +2,7 @@
 # make test-sqlite   SQLite's own suites through it; SQLITE_SOURCE=DIR saves the download, and
 #                    RESCIND_QUICK=1 runs fewer seeds, and the longest files in one build only
 # make test-sqlite-newest   the binding's tests on conda-forge's SQLite; needs micromamba
-# make soak-sqlite   the twin, and faults at every point, in every combination of modes
+# make soak-sqlite   the twin and the faults, over every combination of modes, for about SECONDS in all
 
 SQLITE_VFS := $(wildcard bindings/sqlite/src/*.c)
 SQLITE_VFS_INPUTS := $(SQLITE_VFS) $(wildcard bindings/sqlite/src/*.h) include/rescind.h
@@ -33,10 +33,12 @@ test-sqlite: test-sqlite-abi test-sqlite-suites test-sqlite-django $(SQLITE_BUIL
 	RESCIND_SEEDS=$(if $(RESCIND_QUICK),16,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_twin.py)
 	RESCIND_POINTS=$(if $(RESCIND_QUICK),8,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_faults.py)
 
+# Five tests draw seeds, in each of two builds.
+soak-sqlite: SOAK = RESCIND_SOAK=$$(($(SECONDS) / 10 + 1))
+soak-sqlite: SEEDED = -k Twin -k some_points
 soak-sqlite: $(SQLITE_BUILD)/eager/rescind_sqlite.so all
-	RESCIND_SOAK=1 $(call SQLITE_TESTS,build/lib,$(PYTHON),test_sqlite*.py)
-	RESCIND_SOAK=1 $(call SQLITE_TESTS,$(<D),$(PYTHON),test_sqlite_twin.py)
-	RESCIND_SOAK=1 $(call SQLITE_TESTS,$(<D),$(PYTHON),test_sqlite_faults.py)
+	$(SOAK) $(call SQLITE_TESTS,build/lib,$(PYTHON),test_sqlite*.py) $(SEEDED)
+	$(SOAK) $(call SQLITE_TESTS,$(<D),$(PYTHON),test_sqlite*.py) $(SEEDED)
 
 $(SQLITE_BUILD)/newest/bin/python:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(SQLITE_BUILD)/newest" --channel conda-forge python=3.12 libsqlite

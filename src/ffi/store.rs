@@ -125,6 +125,16 @@ pub unsafe extern "C" fn rescind_store_open(
     })
 }
 
+/// Removes from the store's files the bytes of every transaction that has committed or been wholly
+/// undone, and gives back the log that they took. Others may go on working meanwhile. It takes a
+/// checkpoint, unless no transaction has ended since the last call. The last close does the same.
+/// Errors: RESCIND_ERR_NOT_READY if a stopped process holds it up for five seconds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_erase(store: *const rescind_store) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { rescind_store::get(store)?.erase() })
+}
+
 /// Finishes the queued tasks, stops the worker and frees the handle, whatever it returns. It does not
 /// wait for a drain. No other call on the store may be running.
 #[unsafe(no_mangle)]

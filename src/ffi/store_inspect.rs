@@ -83,9 +83,11 @@ pub struct rescind_details {
     /// As `ps` names it.
     pub program: [c_char; 16],
     pub label: [c_char; 208],
+    /// The log that cannot be reused until it ends: every segment in which it has a record.
+    pub log_bytes: u64,
 }
 
-assert_eq_size!(rescind_details, [u64; 32]);
+assert_eq_size!(rescind_details, [u64; 33]);
 assert_eq_size!(rescind_recovery, [u64; 7]);
 assert_eq_size!(rescind_counters, [u64; 8]);
 assert_eq_size!(rescind_unfinished, [u8; 240]);
@@ -190,7 +192,8 @@ pub unsafe extern "C" fn rescind_store_details(
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
-        let (found, mut fields) = (rescind_store::get(store)?.details(xid)?, [0; 31]);
+        let (found, mut fields) = (rescind_store::get(store)?.details(xid)?, [0; 32]);
+        fields[31] = found.log_bytes;
         let began = found.began.and_then(|began| began.duration_since(UNIX_EPOCH).ok());
         fields[..3].copy_from_slice(&[
             began.unwrap_or_default().as_nanos() as u64,

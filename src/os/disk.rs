@@ -137,6 +137,14 @@ pub trait Disk: Send + Sync {
     fn set_size(&self, fd: Fd, size_bytes: u64) -> Io<()>;
     /// Reserves blocks, and grows the file to hold them.
     fn allocate(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()>;
+    /// Gives a range blocks that no copy of the file shares. False if it knows of no such sharing.
+    fn unshare(&self, _fd: Fd, _offset: u64, _size_bytes: u64) -> Io<bool> {
+        Ok(false)
+    }
+    /// Asks that writes need no new blocks. False if that is granted only once the file is empty.
+    fn write_in_place(&self, _fd: Fd) -> bool {
+        true
+    }
     /// Makes a hole, and keeps the size.
     fn punch(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()>;
     /// The first stretch at or after `offset` that is not a hole.

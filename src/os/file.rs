@@ -75,9 +75,58 @@ impl File {
         self.disk.set_size(self.fd, size_bytes)
     }
 
-    /// Writing through a mapping to a hole on a full disk would be a SIGBUS.
     pub fn allocate(&self, offset: u64, size_bytes: u64) -> Io<()> {
         self.disk.allocate(self.fd, offset, size_bytes)
+    }
+
+    /// Grows the file to hold a range, and readies that for writes through a mapping. On a full disk
+    /// one to a hole, or to a block that a copy shares, would be a SIGBUS.
+    pub fn reserve(&self, offset: u64, size_bytes: u64) -> Io<()> {
+        self.disk.unshare(self.fd, offset, size_bytes)?;
+        self.allocate(offset, size_bytes)
+    }
+
+    /// The same for a range that was reserved before: a copy may have holes there, or share it.
+    /// Says whether a later copy could share it again.
+    pub fn claim(&self, offset: u64, size_bytes: u64) -> Io<bool> {
+        let may_share = size_bytes != 0 && self.disk.unshare(self.fd, offset, size_bytes)?;
+        // Allocating needlessly would make the next sync wait for the file system's journal.
+        let stat = self.disk.stat(self.fd, b"")?;
+        let is_whole = stat.allocated_bytes >= stat.size_bytes.max(offset + size_bytes)
+            && stat.size_bytes >= offset + size_bytes;
+        if !is_whole && size_bytes != 0 {
+            self.allocate(offset, size_bytes)?;
+        }
+        Ok(may_share)
+    }
+
+    /// False if every write takes a new block, until the file is emptied and this is asked again.
+    pub fn write_in_place(&self) -> bool {
+        self.disk.write_in_place(self.fd)
+    }
+
+    /// Cuts the file, if it is longer.
+    pub fn shorten(&self, size_bytes: u64) -> Io<()> {
+        if self.size_bytes()? > size_bytes { self.set_size(size_bytes) } else { Ok(()) }
+    }
+
+    /// Makes a range zeros, and keeps its blocks. It writes only as much as it must.
+    pub fn wipe(&self, mut offset: u64, end: u64) -> Io<()> {
+        const STEP: usize = 4096;
+        let mut buffer = std::vec![0; end.saturating_sub(offset).min(64 << 10) as usize];
+        while offset < end {
+            let wanted = buffer.len().min((end - offset) as usize);
+            let read = self.read(offset, &mut buffer[..wanted])?;
+            let last =
+                buffer[..read].chunks(STEP).rposition(|part| *part != [0; STEP][..part.len()]);
+            if let Some(last) = last {
+                let used = &mut buffer[..read.min((last + 1) * STEP)];
+                used.fill(0);
+                self.write(offset, used)?;
+            }
+            offset += wanted as u64;
+        }
+        Ok(())
     }
 
     pub fn punch(&self, offset: u64, size_bytes: u64) -> Io<()> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::vec::Vec;
 
+use super::as_owner::AsOwner;
 use super::disk::{Change, Disk, Errno, Fd, Open, Stat};
 use super::error::{DIRECTORY, Doing, Error, Result};
 use super::file::File;
@@ -22,6 +23,17 @@ pub(crate) struct Home {
 
 pub(crate) fn no_store() -> Error {
     Error::new(ErrorKind::NotFound, "there is no store here")
+}
+
+fn not_ours(disk: &dyn Disk, root: Fd) -> Error {
+    let error = Error::io(Errno::ACCESS, "opening").in_file(DIRECTORY);
+    match disk.stat(root, DIRECTORY.as_bytes()).map(|found| found.uid) {
+        Ok(0) => error.followed_by(
+            "it is root's, and goes once root has closed it with nothing unfinished or kept: if no program of root's is using it, run `sudo rescind recover`",
+        ),
+        Ok(user) if user != disk.user() => error.followed_by(format_args!("only user {user} can use it")),
+        _ => error,
+    }
 }
 
 impl Home {
@@ -49,10 +61,20 @@ impl Home {
                     Err(errno) => return Err(errno).doing("making", ""),
                 }
             }
+            Err(Errno::ACCESS) => return Err(not_ours(&**disk, root.fd)),
             directory => directory.doing("opening", "")?,
         };
         let (fd, stat) = (directory.fd, disk.stat(directory.fd, b"").doing("reading", "")?);
-        Ok(Self { disk: disk.clone(), root, root_stat, root_path, fd, stat, _directory: directory })
+        let disk = match stat.uid != 0 && disk.user() == 0 {
+            true => Arc::new(AsOwner::new(disk.clone(), &stat, &root_stat)),
+            false => disk.clone(),
+        };
+        Ok(Self { disk, root, root_stat, root_path, fd, stat, _directory: directory })
+    }
+
+    /// Whether the store is root's, in a directory where it would keep other users from theirs.
+    pub fn is_in_the_way(&self) -> bool {
+        self.stat.uid == 0 && (self.root_stat.uid != 0 || self.root_stat.mode & 0o022 != 0)
     }
 
     /// Opens one of the store's own files.

@@ -173,6 +173,14 @@ impl Disk for Linux {
         retry_on_intr(|| fs::fallocate(borrow(fd), FallocateFlags::empty(), offset, size_bytes))
     }
 
+    fn unshare(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<bool> {
+        super::blocks::unshare(borrow(fd), offset, size_bytes)
+    }
+
+    fn write_in_place(&self, fd: Fd) -> bool {
+        super::blocks::write_in_place(borrow(fd))
+    }
+
     fn punch(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         retry_on_intr(|| fs::fallocate(borrow(fd), flags, offset, size_bytes))

@@ -1,5 +1,7 @@
 //! The machine: its disk, memory that processes share, locks between them, and who is alive.
 
+mod as_owner;
+mod blocks;
 pub mod disk;
 pub(crate) mod error;
 pub(crate) mod file;

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::disk::{Disk, Lock, Open};
+use super::disk::{Disk, Errno, Lock, Open};
 use super::error::{Doing, Error, Result};
 use super::forks::Uninherited;
 use super::home::Home;
@@ -49,12 +49,17 @@ impl Drop for Turn<'_> {
 }
 
 impl Gate {
-    /// Opens the lock file, and waits for the gate.
-    pub fn enter(home: &Home, how: Open) -> Result<Self> {
-        let file = Uninherited::open(&home.disk, home.fd, FILE.as_bytes(), how);
-        let file = file.doing("opening", FILE)?;
+    /// Opens the lock file, and waits for the gate. `None` if the store was removed meanwhile.
+    pub fn enter(home: &Home, how: Open) -> Result<Option<Self>> {
+        let file = match Uninherited::open(&home.disk, home.fd, FILE.as_bytes(), how) {
+            Err(Errno::NOENT) if how == Open::Create => return Ok(None),
+            file => file.doing("opening", FILE)?,
+        };
         let gate = Self { disk: home.disk.clone(), file, has_turn: 0.into() };
-        gate.take().map(|()| gate)
+        gate.take()?;
+        let is_gone = home.is_in_the_way()
+            && home.disk.stat(gate.file.fd, b"").doing("reading", FILE)?.links == 0;
+        Ok((!is_gone).then_some(gate))
     }
 
     pub fn take(&self) -> Result<()> {

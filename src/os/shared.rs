@@ -1,12 +1,18 @@
 //! The file `shared`, cut into parts that each layer of the store keeps to itself.
 //!
 //! None of it is stored data: the first process to open the store builds it again from the log.
+//!
+//! The file starts with its *near* area, which is all that a few transactions need. It grows to hold
+//! the *far* area when that is first needed. It has no holes, since a write through a mapping may
+//! need blocks for all of a large page.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -17,6 +23,11 @@ pub(crate) const FILE: &str = "shared";
 /// Address space for the largest store. Only what is in use takes disk or memory.
 const MAPPED_BYTES: usize = 40 << 20;
 const STATES_END: usize = 7 << 10;
+
+/// How many of so many transactions have their places in the near area.
+pub(crate) fn near_count(transactions: usize) -> usize {
+    transactions.div_ceil(2).min(32)
+}
 
 /// # Safety
 /// Any bytes are a valid value, and it holds no pointers.
@@ -29,8 +40,12 @@ unsafe impl Plain for u32 {}
 // SAFETY: as above.
 unsafe impl Plain for u64 {}
 
-struct Memory {
+pub(crate) struct Memory {
     base: NonNull<u8>,
+    /// Where the near area ends, and the far one but for its last part.
+    ends: [AtomicUsize; 2],
+    /// The file is known to have grown so far.
+    grown_bytes: AtomicUsize,
     /// `None` for private memory, in which to inspect a store that no one has open.
     file: Option<(File, Mapping)>,
 }
@@ -39,6 +54,37 @@ struct Memory {
 unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}
+
+impl Memory {
+    fn grow_to(&self, end: usize) -> Result<()> {
+        let (end, grown) = (end.max(self.ends[1].load(Relaxed)), self.grown_bytes.load(Relaxed));
+        if let Some((file, _)) = self.file.as_ref().filter(|_| end > grown) {
+            file.reserve(grown as u64, (end - grown) as u64).doing("reserving space", FILE)?;
+            self.grown_bytes.fetch_max(end, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// As [`File::claim`], for all of the file and at least the near area.
+    pub fn claim(&self) -> Result<bool> {
+        let Some((file, _)) = &self.file else { return Ok(false) };
+        let near_bytes = self.ends[0].load(Relaxed) as u64;
+        (file.size_bytes().and_then(|size_bytes| file.claim(0, size_bytes.max(near_bytes))))
+            .doing("reserving space", FILE)
+    }
+
+    pub fn has_grown(&self) -> Result<bool> {
+        let size_bytes = self.file.as_ref().map_or(Ok(0), |(file, _)| file.size_bytes());
+        Ok(size_bytes.doing("reading", FILE)? > self.ends[0].load(Relaxed) as u64)
+    }
+
+    /// For the last process, once it has no more use for the memory.
+    pub fn shrink(&self, keeps_near: bool) -> Result<()> {
+        let Some((file, _)) = &self.file else { return Ok(()) };
+        let size_bytes = if keeps_near { self.ends[0].load(Relaxed) } else { 0 };
+        file.shorten(size_bytes as u64).doing("shrinking", FILE)
+    }
+}
 
 impl Drop for Memory {
     fn drop(&mut self) {
@@ -53,14 +99,15 @@ impl Drop for Memory {
 /// before [`finish`](Self::finish).
 pub(crate) struct Carver {
     memory: Arc<Memory>,
-    used_bytes: usize,
+    near: Range<usize>,
+    far_end: usize,
     /// They lie together, since an open touches each, and pays for every page.
     states: Range<usize>,
 }
 
 impl Carver {
-    /// The first `used_bytes` are left to [`at`](Self::at).
-    pub fn new(file: Option<File>, used_bytes: usize) -> Result<Self> {
+    /// The first `used_bytes` are left to [`at`](Self::at). The sizes are for so many transactions.
+    pub fn new(file: Option<File>, used_bytes: usize, transactions: usize) -> Result<Self> {
         let mapped = file.map(|file| file.map(0, MAPPED_BYTES).map(|mapping| (file, mapping)));
         let file = mapped.transpose().doing("mapping", FILE)?;
         let (access, flags) =
@@ -73,11 +120,20 @@ impl Carver {
                 .cast(),
         };
         let base = NonNull::new(base).expect("a mapping has an address");
+        let (ends, grown_bytes) = Default::default();
+        // The processes' names; a table of keys and the first segments; the first transactions.
+        let near_end = (33 << 10) + 5 * transactions.next_power_of_two();
+        let near_end = (near_end + 272 * near_count(transactions)).next_multiple_of(64);
         Ok(Self {
-            memory: Arc::new(Memory { base, file }),
-            used_bytes: STATES_END,
+            memory: Arc::new(Memory { base, ends, grown_bytes, file }),
+            near: STATES_END..near_end,
+            far_end: near_end,
             states: used_bytes..used_bytes,
         })
+    }
+
+    pub fn memory(&self) -> Arc<Memory> {
+        self.memory.clone()
     }
 
     /// A part whose place is the same in every release.
@@ -88,9 +144,38 @@ impl Carver {
         Part { memory: self.memory.clone(), first, count, items: PhantomData }
     }
 
-    /// Items that their owner clears as it comes to use them, so that opening need not.
+    /// Items in the near area. Their owner clears them as it comes to use them, so that opening
+    /// need not; so too with those below.
     pub fn array<T: Plain>(&mut self, count: usize) -> Part<T> {
-        self.growing(count, count)
+        let offset = self.near.start.next_multiple_of(64);
+        self.near.start = offset + count * size_of::<T>();
+        assert!(self.near.start <= self.near.end);
+        self.at(offset, count)
+    }
+
+    /// Items in the far area. Their owner calls [`Part::grow`] before it uses any.
+    pub fn far<T: Plain>(&mut self, count: usize) -> Part<T> {
+        let offset = self.far_end.next_multiple_of(64);
+        self.far_end = offset + count * size_of::<T>();
+        self.at(offset, count)
+    }
+
+    /// The far area's first part, of which the near area covers the first `near` items.
+    pub fn straddling<T: Plain>(&mut self, near: usize, count: usize) -> Part<T> {
+        assert!(self.far_end == self.near.end);
+        self.memory.ends[0].store(self.near.end + near * size_of::<T>(), Relaxed);
+        self.far(count)
+    }
+
+    /// Items of which the first `near` lie in the near area, and the rest in the far one.
+    pub fn split<T: Plain>(&mut self, near: usize, count: usize) -> Split<T> {
+        Split { near: self.array(near), far: self.far(count - near) }
+    }
+
+    /// The last part. Its owner calls [`Split::reserve`] before it uses an item beyond `near`.
+    pub fn growing<T: Plain>(&mut self, near: usize, most: usize) -> Split<T> {
+        let first = self.far::<T>(0).first.addr() - self.memory.base.addr().get();
+        Split { near: self.array(near), far: self.at(first, most - near) }
     }
 
     /// One value, which starts as zeros.
@@ -101,21 +186,16 @@ impl Carver {
         self.at(offset, 1)
     }
 
-    /// The last part. Its owner calls [`Part::reserve`] before it uses an item beyond `first`.
-    pub fn growing<T: Plain>(&mut self, first: usize, most: usize) -> Part<T> {
-        let offset = self.used_bytes.next_multiple_of(64);
-        self.used_bytes = offset + first * size_of::<T>();
-        self.at(offset, most)
-    }
-
-    /// With `is_first`, the caller is the only process, and the states are emptied.
-    pub fn finish(self, is_first: bool) -> Result<()> {
-        self.at::<u8>(0, self.used_bytes).reserve(0..self.used_bytes)?;
+    /// With `is_first`, the caller is the only process, and the states are emptied. Says whether a
+    /// copy could come to share the file's blocks.
+    pub fn finish(self, is_first: bool) -> Result<bool> {
+        self.memory.ends[1].store(self.far_end, Relaxed);
+        let may_share = self.memory.claim()?;
         if is_first {
             // SAFETY: the range is in the reserved memory, which no one else is using.
             unsafe { self.memory.base.add(self.states.start).write_bytes(0, self.states.len()) };
         }
-        Ok(())
+        Ok(may_share)
     }
 }
 
@@ -152,12 +232,37 @@ impl<T: Plain> Part<T> {
         unsafe { slice::from_raw_parts_mut(self.first, self.count) }
     }
 
-    /// Gives these items their blocks.
-    pub fn reserve(&self, items: Range<usize>) -> Result<()> {
-        let Some((file, _)) = &self.memory.file else { return Ok(()) };
-        let offset = self.first.wrapping_add(items.start).addr() - self.memory.base.addr().get();
-        let size_bytes = items.len() * size_of::<T>();
-        file.allocate(offset as u64, size_bytes as u64).doing("reserving space", FILE)
+    /// Gives all of the far area its blocks.
+    pub fn grow(&self) -> Result<()> {
+        self.memory.grow_to(0)
+    }
+}
+
+/// Items in two places, so that a store which uses few stays small.
+pub(crate) struct Split<T> {
+    near: Part<T>,
+    far: Part<T>,
+}
+
+impl<T: Plain> Split<T> {
+    /// Where `count` items lie, from `at` on. They are all near, or all far.
+    #[inline(always)]
+    pub fn place(&self, at: usize, count: usize) -> *mut T {
+        if at + count <= self.near.count {
+            return self.near.first.wrapping_add(at);
+        }
+        assert!(at >= self.near.count && at + count <= self.near.count + self.far.count);
+        self.far.first.wrapping_add(at - self.near.count)
+    }
+
+    /// Gives the first `count` items their blocks, and if any is far, all of the far area too.
+    #[inline]
+    pub fn reserve(&self, count: usize) -> Result<()> {
+        if count <= self.near.count {
+            return Ok(());
+        }
+        let end = self.place(count - 1, 1).wrapping_add(1).addr();
+        self.far.memory.grow_to(end - self.far.memory.base.addr().get())
     }
 }
 

@@ -9,7 +9,7 @@ use std::vec::Vec;
 
 use super::batch::{Batch, Scope};
 use super::engine::Engine;
-use super::face::Piece;
+use super::face::{Drain, Piece};
 use super::recovery::{Durability, Options, Recovery};
 use super::tasks::{self, Progress, Task};
 use super::transaction::Transaction;
@@ -134,6 +134,21 @@ impl Store {
         } else {
             Err(waits_for_host())
         }
+    }
+
+    /// Removes from the store's files the bytes of every transaction that has committed or been
+    /// wholly undone, and gives back the log that they took. Others may go on working meanwhile.
+    /// It takes a checkpoint, unless no transaction has ended since the last call.
+    ///
+    /// # Errors
+    /// `NotReady` if a stopped process holds it up for five seconds; `Io`; `OutcomeUnknown`.
+    pub fn erase(&self) -> Result<()> {
+        patience::within(Duration::from_secs(5), || {
+            self.engine.transactions().log.check_writable()?;
+            self.engine.transactions().tidy()?;
+            self.engine.attachment.erase()?;
+            self.pieces().sweep()
+        })
     }
 
     /// Runs the queued tasks, then undoes up to `budget_records` of file operations. Says whether

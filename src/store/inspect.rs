@@ -77,6 +77,8 @@ pub struct Details {
     pub began: Option<SystemTime>,
     /// The disk that its removed, replaced and staged files take, apart from the log.
     pub held_bytes: u64,
+    /// The log that cannot be reused until it ends: every segment in which it has a record.
+    pub log_bytes: u64,
 }
 
 /// One record of a chain, for people to read.
@@ -111,7 +113,7 @@ impl Store {
             skipped_records,
             read_records,
             appended_bytes: segments.appended_bytes(),
-            log_bytes: u64::from(segments.extents()) * log.segment_bytes(),
+            log_bytes: segments.size_bytes(),
             syncs,
         })
     }
@@ -152,6 +154,7 @@ impl Store {
             return Err(no_such(xid));
         }
         let (about, label) = ledger.about(xid)?.unzip();
+        let log_bytes = ledger.log_bytes(xid);
         drop(ledger);
         let program = about.and_then(|about| {
             let name = about.who.program.split(|&byte| byte == 0).next();
@@ -163,6 +166,7 @@ impl Store {
             label: label.filter(|label| !label.is_empty()),
             began: about.map(|about| SystemTime::UNIX_EPOCH + Duration::from_nanos(about.began)),
             held_bytes: self.pieces().held_bytes(Holder::Transaction(xid))?,
+            log_bytes,
         })
     }
 
@@ -243,14 +247,25 @@ fn verify_log(transactions: &Transactions) -> Result<u64> {
         };
         let Some(segment) = held()? else { continue };
         let start = segment.number * log.segment_bytes();
-        let (words, mut at) = (log.copy_out(segment, start)?, 0);
+        let (mut words, mut at) = (log.copy_out(segment, start)?, 0);
         while at < words.len() {
             let position = start + 8 * at as u64;
+            if let Some(stride) = log.stride_of_erased(words[at..].as_bytes(), position) {
+                at += stride as usize / 8;
+                continue;
+            }
             match Record::decode(words[at..].as_bytes(), position, log.mode.salt) {
                 Ok(record) => at += stride_of(&record) as usize / 8,
                 // The segment was freed and reused as it was read.
                 Err(_) if held()?.is_none_or(|now| now.number != segment.number) => break,
-                Err(error) => return Err(log.damage(error, extent, position)),
+                Err(error) => {
+                    // Or the record was erased.
+                    let old = std::mem::replace(&mut words, log.copy_out(segment, start)?);
+                    if old[at] == words[at] {
+                        return Err(log.damage(error, extent, position));
+                    }
+                    continue;
+                }
             }
             count += 1;
         }

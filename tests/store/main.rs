@@ -6,6 +6,7 @@ mod copies;
 mod costs;
 mod kept;
 mod kills;
+mod leftovers;
 mod limits;
 #[path = "../sim/operation.rs"]
 mod operation;

@@ -1,14 +1,16 @@
 //! Disks that fill up, and memory that runs out.
 
 use std::fs;
+use std::process::Command;
 
 use rescind::ErrorKind;
 use rescind::store::{Durability, Options, Store, Transaction};
+use rescind::undo::NewRecord;
 
 use crate::child::Child;
-use crate::costs::with_heap_limit;
+use crate::costs::{log_pages, with_heap_limit};
 use crate::operation::{Op, fill_really, perform};
-use crate::place::{Place, quiet};
+use crate::place::{Place, SMALL, can, quiet};
 
 const MB: usize = 1 << 20;
 
@@ -154,4 +156,84 @@ fn a_batch_that_runs_out_of_memory_fails_and_changes_nothing() {
     });
     child.join();
     assert_eq!(fs::read_dir(&place.root).unwrap().count(), 8001);
+}
+
+/// A root `disk` on a small file system of that kind.
+fn real_disk(kind: &str) -> Option<Place> {
+    let (mut place, image) = (Place::with(&["disk/"]), "image");
+    fs::File::create(place.at(image)).unwrap().set_len(320 * MB as u64).unwrap();
+    let made = Command::new(format!("mkfs.{kind}")).arg("-q").arg(place.at(image)).output();
+    let image = place.at(image).display().to_string();
+    (can(made.is_ok_and(|run| run.status.success()), &format!("mkfs.{kind}"))
+        && place.mount(&["-o", "loop", &image], "disk"))
+    .then_some(place)
+}
+
+/// Another program takes every block, and all that was written reaches the disk.
+fn fill_up(place: &Place) {
+    let mut ballast = fs::File::options().create(true).append(true).open(place.at("disk/ballast"));
+    let ballast = ballast.as_mut().unwrap();
+    for size_bytes in [16 * MB, MB, 64 << 10, 4096, 4096] {
+        while rustix::fs::fallocate(
+            &*ballast,
+            rustix::fs::FallocateFlags::empty(),
+            ballast.metadata().unwrap().len(),
+            size_bytes as u64,
+        )
+        .is_ok()
+        {}
+        rustix::fs::syncfs(&*ballast).unwrap();
+    }
+}
+
+#[test]
+fn a_full_disk_is_an_error_where_blocks_are_copied_on_write() {
+    for (kind, is_open) in [("btrfs", true), ("btrfs", false), ("xfs", true), ("xfs", false)] {
+        let Some(place) = real_disk(kind) else { continue };
+        let root = place.at("disk/root");
+        fs::create_dir(&root).unwrap();
+        let child = Child::start(|| {
+            // Btrfs tries hard to find room at each page fault, so there had better be few.
+            let open = || rescind::open(&root, quiet().geometry(SMALL));
+            let store = open().unwrap();
+            log_pages(&store, 0..50).prepare(b"gid").unwrap();
+            let store = is_open.then_some(store);
+            let backup =
+                Command::new("cp").arg("-a").arg(&root).arg(place.at("disk/copy")).status();
+            assert!(backup.unwrap().success());
+            fill_up(&place);
+            std::thread::sleep(std::time::Duration::from_millis(30));
+            let work = |store: Store| {
+                let mut transaction = store.begin()?;
+                (1 << 30..).try_for_each(|key| {
+                    transaction.append(NewRecord::page_image(&key, 0, &[7; 500])).map(drop)
+                })
+            };
+            let error = store.map_or_else(open, Ok).and_then(work).unwrap_err();
+            assert_eq!(error.errno(), Some(libc::ENOSPC), "{kind}: {error}");
+            fs::remove_file(place.at("disk/ballast")).unwrap();
+            rustix::fs::syncfs(fs::File::open(&root).unwrap()).unwrap();
+            assert_eq!(open().unwrap().prepared().unwrap(), [b"gid"]);
+        });
+        child.join();
+    }
+}
+
+#[test]
+fn a_copy_with_holes_gets_its_blocks_before_they_are_needed() {
+    let Some((place, _)) = small_disk() else { return };
+    fs::create_dir(place.at("root")).unwrap();
+    log_pages(&rescind::open(place.at("root"), quiet()).unwrap(), 0..3).prepare(b"gid").unwrap();
+    let mut copy = Command::new("cp");
+    copy.args(["-a", "--sparse=always"]).args([place.at("root"), place.at("copy")]);
+    assert!(copy.status().unwrap().success());
+    let child = Child::start(|| {
+        let store = rescind::open(place.at("copy"), quiet()).unwrap();
+        fs::write(place.at("ballast"), vec![9; free_bytes(&place)]).unwrap();
+        let mut transaction = store.begin().unwrap();
+        until_full(|key| {
+            transaction.append(NewRecord::page_image(&(9 + key as u64), 0, b"")).map(drop)
+        });
+    });
+    child.join();
 }

@@ -28,6 +28,7 @@ class _Details(ctypes.Structure):
         ("process", c_uint64),
         ("program", c_char * 16),
         ("label", c_char * 208),
+        ("log_bytes", c_uint64),
     )
 
 
@@ -50,6 +51,7 @@ class Details:
     """Whose an unfinished transaction is, and the disk that its files take. None is unknown.
 
     `began` is as `time.time` gives it, and `process` is in that program's own PID namespace.
+    `log_bytes` is the log that cannot be reused until it ends.
     """
 
     program: str | None
@@ -57,6 +59,7 @@ class Details:
     label: str | None
     began: float | None
     held_bytes: int
+    log_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ def details_of(root: Root, xid: int) -> Details:
     raw = _Details(ctypes.sizeof(_Details))
     check(root.handle.call(_details, u64(xid, "xid"), raw))
     program, label = os.fsdecode(raw.program) or None, os.fsdecode(raw.label) or None
-    return Details(program, raw.process or None, label, raw.began_ns / 1e9 or None, raw.held_bytes)
+    began = raw.began_ns / 1e9 or None
+    return Details(program, raw.process or None, label, began, raw.held_bytes, raw.log_bytes)
 
 
 def stuck_in(root: Root) -> list[Stuck]:

@@ -220,6 +220,7 @@ class Store(_Wrapper):
     kept = _awaited(store.Store.kept)
     put_back = _awaited(store.Store.put_back)
     details = _awaited(store.Store.details)
+    erase = _awaited(store.Store.erase)
     disk_bytes = _awaited(store.Store.disk_bytes)
     recovery = _awaited(store.Store.recovery)
     counters = _awaited(store.Store.counters)

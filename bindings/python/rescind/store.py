@@ -71,6 +71,7 @@ _drain = function("store_drain", c_void_p)
 _set_aside = function("store_set_aside", c_void_p)
 _put_back = function("store_put_back", c_void_p, c_char_p)
 _disk_bytes = function("store_disk_bytes", c_void_p, POINTER(c_uint64))
+_erase = function("store_erase", c_void_p)
 _abandon = function("store_abandon", c_void_p, c_char_p)
 _commit_prepared = function("store_commit_prepared", c_void_p, c_char_p, c_size_t)
 _rollback_prepared = function("store_rollback_prepared", c_void_p, c_char_p, c_size_t, c_bool)
@@ -217,6 +218,10 @@ class Store(Uncopyable):
     def details(self, xid: int) -> Details:
         """Whose an unfinished transaction is, and what it holds."""
         return details_of(self._root, xid)
+
+    def erase(self) -> None:
+        """Removes from `.rescind` the bytes of every transaction that has ended."""
+        check(self._handle.call(_erase))
 
     def disk_bytes(self) -> int:
         """The disk that all of `.rescind` takes: the log, what is held, and what is kept."""

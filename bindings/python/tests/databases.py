@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import os
 import pathlib
+import random
 import signal
 import sqlite3
 import tempfile
+import time
 import traceback
 import unittest
 
@@ -22,12 +24,28 @@ MODES = {
     "secure_delete": (0, 1),
     "auto_vacuum": (0, 1, 2),
 }
+# How long each test that draws `seeds` goes on.
+SOAK_SECONDS = float(os.environ.get("RESCIND_SOAK", "0"))
+
+
+def seeds(count):
+    """The first so many, or in a soak as many as there is time for. RESCIND_SEED says from where."""
+    first = int(os.environ.get("RESCIND_SEED", random.randrange(1 << 30) if SOAK_SECONDS else 0))
+    if not SOAK_SECONDS:
+        yield from range(first, first + count)
+        return
+    deadline = time.monotonic() + SOAK_SECONDS
+    for seed in itertools.count(first):
+        yield seed
+        if time.monotonic() > deadline:
+            print(f"seeds {first} to {seed}", flush=True)
+            return
 
 
 def combinations():
-    """Enough of them to have every pair of settings, or with RESCIND_SOAK all."""
+    """Enough of them to have every pair of settings, or in a soak all."""
     left = [dict(zip(MODES, each, strict=True)) for each in itertools.product(*MODES.values())]
-    if os.environ.get("RESCIND_SOAK"):
+    if SOAK_SECONDS:
         return left
     chosen, covered = [], set()
 

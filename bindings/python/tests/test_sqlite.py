@@ -201,11 +201,25 @@ class OrdinaryFile(DatabaseTest):
         self.assertEqual((total(cached), total(self.stock())), (0, 0))
         self.assertRaisesRegex(sqlite3.Error, "copy", total, self.connect("copy.db"))
 
-    @unittest.expectedFailure  # The command lifts the guard, and does not yet take the sign down.
     def test_the_command_gives_a_crashed_database_back_to_stock_sqlite(self):
         self.crash()
         self.recover()
         self.assertEqual(total(self.stock()), 0)
+
+    def test_the_command_takes_down_only_signs_that_nothing_needs(self):
+        for name in ("busy.db", "lost.db", "backup"):
+            self.make(name, 7)
+        self.crash()
+        self.crash("lost.db")
+        shutil.rmtree(self.root / ".rescind")
+        shutil.copy(self.root / "backup", self.path)
+        (self.root / "diary-journal").mkdir()
+        self.recover()
+        self.assertEqual(total(self.stock()), 0)
+        outgrow(self.connect("busy.db"))
+        self.recover()
+        left = sorted(path.name for path in self.root.glob("*-journal"))
+        self.assertEqual(left, ["busy.db-journal", "diary-journal", "lost.db-journal"])
 
     def test_undo_never_reaches_what_has_taken_the_files_place(self):
         for command in ("cp backup app.db", "mv backup app.db", "rm app.db", "mv app.db moved.db"):

@@ -16,7 +16,7 @@ import subprocess
 import time
 import unittest
 
-from databases import DatabaseTest, combinations, one, start
+from databases import SOAK_SECONDS, DatabaseTest, combinations, one, seeds, start
 
 CALLS = (
     "/^(pwrite64|pwritev|fsync|fdatasync|ftruncate|fallocate"
@@ -29,7 +29,7 @@ FAULTS = {
 }
 # The first commits under a journal, and the second through the store.
 SMALL, LARGE = 3, 1200
-POINTS = int(os.environ.get("RESCIND_POINTS", "1000" if os.environ.get("RESCIND_SOAK") else "4"))
+POINTS = int(os.environ.get("RESCIND_POINTS", "4"))
 PR_SET_PTRACER = 0x59616D61
 
 
@@ -172,13 +172,17 @@ class Faults(DatabaseTest):
         self.try_points({}, SMALL, "power", 1000, random.Random(0))
 
     def test_some_points_in_each_combination_of_modes(self):
-        for seed, modes in enumerate(combinations()):
-            rng = random.Random(seed)
+        every = combinations()
+        for seed in seeds(len(every)):
+            modes, rng = every[seed % len(every)], random.Random(seed)
             self.try_points(modes, SMALL, rng.choice(["power", "process"]), POINTS, rng)
 
     def test_some_points_of_a_transaction_that_outgrows_memory(self):
-        self.try_points({}, LARGE, "power", POINTS, random.Random(0))
+        every = combinations() if SOAK_SECONDS else [{}]
+        for seed in seeds(1):
+            self.try_points(every[seed % len(every)], LARGE, "power", POINTS, random.Random(seed))
 
     def test_some_points_of_a_commit_with_files(self):
         self.files = "media"
-        self.try_points({}, SMALL, "power", 8 * POINTS, random.Random(0))
+        for seed in seeds(1):
+            self.try_points({}, SMALL, "power", 8 * POINTS, random.Random(seed))

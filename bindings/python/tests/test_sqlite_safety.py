@@ -30,6 +30,8 @@ from databases import (
 
 SAMPLES = pathlib.Path(__file__).parents[2] / "sqlite/samples"
 CLONE_NEWNS = 0x20000
+CACHE_MISS = 8
+OWNER = 1000
 
 
 class Safety(DatabaseTest):
@@ -59,20 +61,53 @@ class Safety(DatabaseTest):
         db.executescript("PRAGMA locking_mode = exclusive; PRAGMA journal_mode = off")
         outgrow(db)
         db.execute("ROLLBACK")
+        if sqlite3.sqlite_version_info < (3, 39):
+            self.assertRaises(sqlite3.Error, db.execute, "UPDATE other.t SET n = 1")
+            db.executescript("BEGIN; UPDATE main.t SET n = 1; UPDATE other.t SET n = 2")
+            self.assertRaisesRegex(sqlite3.Error, "before SQLite 3.39", db.commit)
         db.execute("UPDATE other.t SET n = 1")
         self.assertEqual((total(db), total(db, "other")), (0, 5))
 
-    def test_a_real_full_disk_takes_only_the_statement_that_met_it(self):
-        private = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", self.root]
+    def mount(self, *arguments):
+        """Over the root, for this process alone."""
+        self.assertEqual(ctypes.CDLL(None).unshare(CLONE_NEWNS), 0)
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", *arguments, self.root], check=True)
+
+    def need_to_mount(self, *arguments):
+        private = ["unshare", "--mount", "mount", *arguments, self.root]
         if not shutil.which("unshare") or subprocess.run(private, capture_output=True).returncode:
             self.skipTest("it mounts a file system")
 
+    def test_a_full_btrfs_is_an_error_and_loses_nothing(self):
+        with open(image := self.root / "image", "wb") as file:
+            file.truncate(128 << 20)
+        if not shutil.which("mkfs.btrfs"):
+            self.skipTest("it needs mkfs.btrfs")
+        subprocess.run(["mkfs.btrfs", "-q", image], check=True, capture_output=True)
+        self.need_to_mount("-o", "loop", image)
+
+        def work():
+            self.mount("-o", "loop", image)
+            self.make()
+            (ballast := self.root / "ballast").write_bytes(os.urandom(24 << 20))
+            outgrow(db := self.connect())
+            db.commit()
+            sql = "UPDATE t SET n = n + 1, pad = randomblob(9000)"
+            self.assertRaisesRegex(sqlite3.OperationalError, "full", db.execute, sql)
+            ballast.unlink()
+            subprocess.run(["sync", "--file-system", self.root], check=True)
+            db.execute("INSERT INTO t VALUES (NULL, 1, '')")
+            db.close()
+            self.assertEqual(total(self.stock()), ROWS + 1)
+
+        killed_after(work)
+
+    def test_a_real_full_disk_takes_only_the_statement_that_met_it(self):
+        self.need_to_mount("-t", "tmpfs", "none")
+
         def work(modes):
-            self.assertEqual(ctypes.CDLL(None).unshare(CLONE_NEWNS), 0)
-            subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-            subprocess.run(
-                ["mount", "-t", "tmpfs", "-o", "size=40m", "none", self.root], check=True
-            )
+            self.mount("-t", "tmpfs", "-o", "size=40m", "none")
             self.make()
             db = self.connect_in(modes)
             for round, (room, width) in enumerate(
@@ -173,15 +208,74 @@ class Safety(DatabaseTest):
         self.assertEqual(self.names(), ["app.db"])
         self.assertNotIn(b"hunter2", self.path.read_bytes())
 
-    def test_the_store_is_open_only_while_it_is_needed(self):
-        def has_store_open():
-            links = (os.path.realpath(fd) for fd in pathlib.Path("/proc/self/fd").iterdir())
-            return any(link.startswith(f"{self.root}/.rescind") for link in links)
+    def has_secret(self):
+        """Closing a descriptor of the database would drop a stock connection's locks."""
+        return subprocess.run(["grep", "-rq", "hunter2", self.root]).returncode == 0
 
-        outgrow(db := self.connect())
-        self.assertTrue(has_store_open())
-        db.commit()
-        self.assertFalse(has_store_open())
+    def test_deleted_bytes_leave_the_store_with_the_commit(self):
+        self.make("other.db")
+        for durability, is_beside_another in itertools.product(("power", "process"), (False, True)):
+            db, other = (self.connect(name, durability=durability) for name in ("app.db", "other.db"))
+            db.execute("PRAGMA secure_delete = on")
+            if is_beside_another:
+                outgrow(other)
+            for ending in ("COMMIT", "ROLLBACK"):
+                db.execute("INSERT INTO t VALUES (0, 0, 'hunter2')")
+                outgrow(db)
+                db.execute("DELETE FROM t WHERE id = 0")
+                self.assertTrue(self.has_secret())
+                db.execute(ending)
+                one(self.stock(timeout=60), "SELECT count(*) FROM t")
+                db.execute("DELETE FROM t WHERE id = 0")
+                self.assertFalse(self.has_secret(), (durability, is_beside_another, ending))
+            other.commit()
+            db.close()
+            other.close()
+
+    def test_a_closed_database_has_a_small_store(self):
+        db = self.connect(durability="process")
+        db.executescript("UPDATE t SET pad = randomblob(1500); UPDATE t SET pad = randomblob(1500)")
+        sizes = [path.stat().st_size for path in self.root.glob(".rescind/*")]
+        self.assertLess(sum(sizes), 20 << 20)
+        db.close()
+        sizes = [path.stat().st_size for path in self.root.glob(".rescind/*")]
+        self.assertTrue(0 < sum(sizes) <= 256_000, sizes)
+
+    def test_a_run_as_root_does_not_lock_the_owner_out(self):
+        if os.geteuid() != 0:
+            self.skipTest("it needs root")
+
+        def as_owner(expected):
+            os.setgid(OWNER)
+            os.setuid(OWNER)
+            outgrow(db := self.connect())
+            db.commit()
+            self.assertEqual(total(db), expected)
+
+        self.connect().close()
+        for path in (self.root, self.path):
+            os.chown(path, OWNER, OWNER)
+        self.crash()
+        killed_after(lambda: as_owner(ROWS))
+        shutil.rmtree(self.root / ".rescind")
+        db = self.connect(files="media")
+        db.execute("INSERT INTO rescind_files VALUES ('a', '')")
+        killed_after(lambda: as_owner(2 * ROWS + 1))
+        db.close()
+        self.assertEqual({path.stat().st_uid for path in self.root.rglob("*")}, {OWNER})
+
+    def test_a_large_blob_is_read_past_the_cache(self):
+        sqlite = ctypes.CDLL(self.loaded_sqlite())
+        db, now, most = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+        self.connect().execute("INSERT INTO t VALUES (0, 0, randomblob(1000000))")
+        misses = []
+        for vfs in (b"unix", b"rescind"):
+            self.assertEqual(sqlite.sqlite3_open_v2(bytes(self.path), ctypes.byref(db), 1, vfs), 0)
+            sqlite.sqlite3_exec(db, b"SELECT hex(pad) FROM t WHERE id = 0", None, None, None)
+            sqlite.sqlite3_db_status(db, CACHE_MISS, ctypes.byref(now), ctypes.byref(most), 0)
+            sqlite.sqlite3_close(db)
+            misses.append(now.value)
+        self.assertTrue(0 < misses[1] <= misses[0], misses)
 
     def test_salvage_uses_the_undo_if_it_is_there(self):
         self.crash()
@@ -308,11 +402,16 @@ class Safety(DatabaseTest):
         self.assertIn("half changed", one(db, "PRAGMA rescind_error"))
         self.assertEqual(db.execute("PRAGMA rescind_error").fetchall(), [])
 
-    def test_a_second_sqlite_in_the_process_is_told_why(self):
+    def loaded_sqlite(self):
         loaded = pathlib.Path("/proc/self/maps").read_text().split()
         if not (paths := [path for path in loaded if "/libsqlite3.so" in path]):
             self.skipTest("this Python has its SQLite built in")
-        sqlite = ctypes.CDLL(shutil.copy(paths[0], self.root / "second.so"), os.RTLD_DEEPBIND)
+        return paths[0]
+
+    def test_a_second_sqlite_in_the_process_is_told_why(self):
+        second = shutil.copy(self.loaded_sqlite(), self.root / "second.so")
+        sqlite = ctypes.CDLL(second, os.RTLD_DEEPBIND)
+        loaded = pathlib.Path("/proc/self/maps").read_text().split()
         db, error = ctypes.c_void_p(), ctypes.c_char_p()
         sqlite.sqlite3_open(b":memory:", ctypes.byref(db))
         sqlite.sqlite3_enable_load_extension(db, 1)

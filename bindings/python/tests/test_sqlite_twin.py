@@ -9,10 +9,10 @@ import signal
 import sqlite3
 import time
 
-from databases import DatabaseTest, combinations, is_running, join, one, start
+from databases import DatabaseTest, combinations, is_running, join, one, seeds, start
 
 COMBINATIONS = combinations()
-SEEDS = range(max(len(COMBINATIONS), int(os.environ.get("RESCIND_SEEDS", "0"))))
+SEEDS = max(len(COMBINATIONS), int(os.environ.get("RESCIND_SEEDS", "0")))
 SCHEMA = """
     CREATE TABLE main.t (id INTEGER PRIMARY KEY, n CHECK (n < 40), pad);
     CREATE INDEX main.by_n ON t (n);
@@ -129,7 +129,7 @@ class Twin(DatabaseTest):
             stock.close()
 
     def test_every_statement_does_what_it_does_in_the_twin(self):
-        for seed in SEEDS:
+        for seed in seeds(SEEDS):
             with self.subTest(seed=seed):
                 (db, twin), rng = self.pair(seed), random.Random(seed)
                 for sql in (sql for _ in range(40) for sql in some_transaction(rng)):
@@ -149,7 +149,7 @@ class Twin(DatabaseTest):
                     self.outcome(db, sql)
                 progress[0] = number + 1
 
-        for seed in SEEDS:
+        for seed in seeds(SEEDS):
             with self.subTest(seed=seed):
                 (db, twin), rng = self.pair(seed), random.Random(seed)
                 db.close()

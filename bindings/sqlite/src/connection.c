@@ -62,6 +62,26 @@ bool has_left_transaction(const database *db) {
     return false;
 }
 
+typedef struct {
+    sqlite3 *connection;
+    bool is_exclusive, is_unjournalled;
+} modes;
+
+static bool gather_modes(database *each, void *context) {
+    modes *found = context;
+    if (!each->user || *each->user != found->connection) return false;
+    found->is_exclusive |= each->was_exclusive;
+    found->is_unjournalled |= each->was_unjournalled;
+    return false;
+}
+
+bool may_hide_rollback(const database *db) {
+    if (can_list(db)) return false;
+    modes found = {db->writer, db->skips_locks, false};
+    any_database(gather_modes, &found);
+    return found.is_exclusive && found.is_unjournalled;
+}
+
 bool writes_through_other_vfs(const database *db) {
     const char *name;
     for (int at = 0; can_list(db) && (name = sqlite3_db_name(db->writer, at)); at++) {

@@ -12,3 +12,5 @@ bool is_vacuuming(const database *db);
 /* SQLite can tell these two from 3.39. Before that they are false. */
 bool has_left_transaction(const database *db);
 bool writes_through_other_vfs(const database *db);
+/* Whether SQLite may have rolled its writes back with no sign, and cannot be asked. */
+bool may_hide_rollback(const database *db);

@@ -54,7 +54,7 @@ typedef struct database {
     int lock;
     off_t pending_byte;
     guard_state guard;
-    /* Null while it has no use for the store. */
+    /* Null until it has a use for the store. */
     shared_file *shared;
     rescind_pages *pages;
     struct drain *drain;
@@ -62,6 +62,8 @@ typedef struct database {
     int sign_fd;
 
     bool is_cache_wrong, is_exclusive, has_persistent_journal;
+    /* Such a pragma has come to this file. If it named no database, it has set the others too. */
+    bool was_exclusive, was_unjournalled;
     /* SQLite is about to delete a journal that was never on the disk. */
     bool has_closed_journal;
     /* A journal on the disk has to be played back before the file is read. */

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fsuid.h>
 #include <sys/queue.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -64,11 +65,21 @@ static bool has_retired(root *root) {
 
 bool is_retired(shared_file *file) { return has_retired(file->root); }
 
-int file_result(shared_file *file, rescind_status status) {
+static void note_status(shared_file *file, rescind_status status) {
     if (status == RESCIND_ERR_REOPEN_NEEDED || status == RESCIND_ERR_OUTCOME_UNKNOWN ||
         (status == RESCIND_ERR_IO && rescind_last_error()->system_error == EIO))
         file->root->is_retired = true;
+}
+
+int file_result(shared_file *file, rescind_status status) {
+    note_status(file, status);
     return store_result(status);
+}
+
+void erase_log(shared_file *file) {
+    rescind_status status = rescind_store_erase(file->root->store);
+    note_status(file, status);
+    if (status != RESCIND_OK) sqlite3_log(SQLITE_IOERR, "rescind: erasing the log: %s", rescind_last_error()->message);
 }
 
 static root *share_root(const char *path, const struct stat *status) {
@@ -175,9 +186,24 @@ static int refuse_half_changed(const shared_file *file, const char *lack) {
                   file->root->path, file->name, lack);
 }
 
+/* As SQLite gives root's journal to the database's owner, who can then recover if root is killed. If
+ * that user cannot make the directory, the store is root's, and goes when root has closed it. */
+static void make_home_for_owner(const shared_file *file) {
+    char path[PATH_MAX];
+    struct stat status;
+    snprintf(path, sizeof path, "%s/%s", file->root->path, file->name);
+    if (geteuid() != 0 || stat(path, &status) != 0 || status.st_uid == 0) return;
+    snprintf(path, sizeof path, "%s/.rescind", file->root->path);
+    int group = setfsgid(status.st_gid), user = setfsuid(status.st_uid);
+    mkdir(path, 0700);
+    setfsuid(user);
+    setfsgid(group);
+}
+
 static int open_unopened(shared_file *file, int durability, bool may_create) {
     root *root = file->root;
     if (!may_create && !has_store(root->path)) return refuse_half_changed(file, "no .rescind is beside it");
+    if (may_create) make_home_for_owner(file);
     root->durability = durability == ANY_DURABILITY ? DEFAULT_DURABILITY : durability;
     rescind_status status = open_with(root, 0, &root->store);
     if (status == RESCIND_ERR_STATE && durability == ANY_DURABILITY) {
@@ -224,5 +250,7 @@ int settle_file(shared_file *file, int durability) {
     rescind_store *store;
     int code = open_store(file, durability, false, &store);
     if (code != SQLITE_OK) code = open_store(file, ANY_DURABILITY, false, &store);
-    return code == SQLITE_OK ? file_result(file, rescind_store_settle(store, file->name)) : code;
+    if (code == SQLITE_OK) code = file_result(file, rescind_store_settle(store, file->name));
+    if (code == SQLITE_OK) erase_log(file);
+    return code;
 }

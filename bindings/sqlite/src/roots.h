@@ -1,5 +1,5 @@
 /* What a process's connections share: a store for each directory, and a paged file for each
- * database. Both are open only while someone has a share, so most of the time neither is. */
+ * database. A connection takes its share when it first needs the store, and keeps it until it closes. */
 #pragma once
 
 #include "cause.h"
@@ -30,7 +30,10 @@ int file_result(shared_file *file, rescind_status status);
 int open_store(shared_file *file, int durability, bool may_create, rescind_store **store);
 /* The store is open. */
 int open_pages(shared_file *file, rescind_pages **pages);
-/* Undoes what is pending on it, at the other durability if the store is in use at that. */
+/* Takes the pages of the transactions that have ended out of the log, as deleting a journal does. The
+ * store is open. A failure changes no outcome, and the next call or the last close makes it good. */
+void erase_log(shared_file *file);
+/* Undoes and erases what is pending on it, at the other durability if the store is in use at that. */
 int settle_file(shared_file *file, int durability);
 
 /* For a forked child, which opens stores of its own. */

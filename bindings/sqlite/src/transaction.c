@@ -68,11 +68,12 @@ static void leave(database *db, bool is_settled) {
     db->transaction = NULL;
     db->route = TO_NOWHERE;
     db->endings++;
-    if (!db->files_directory) leave_store(db);
     if (db->skips_locks) lower_lock(db, SQLITE_LOCK_NONE);
 }
 
+/* The log is erased while the sign is still up, so that after a kill the next writer does it. */
 static void end(transaction *ended, bool is_settled, bool has_lost_writes) {
+    if (ended->shared && is_settled) erase_log(ended->shared);
     for (database *member = ended->members; member; member = member->next_member) {
         leave(member, is_settled);
         member->has_lost_writes = has_lost_writes;
@@ -313,6 +314,11 @@ int commit_transaction(database *db) {
         if (member != db && !member->is_ready)
             code = refuse(SQLITE_IOERR, "%s cannot commit while its connection is changing %s",
                           db->path, member->path);
+        else if (member != db && may_hide_rollback(member))
+            code = refuse(SQLITE_IOERR,
+                          "before SQLite 3.39, several databases cannot commit together with journal_mode=OFF "
+                          "and either locking_mode=EXCLUSIVE or nolock=1: a rollback in %s cannot be seen",
+                          member->path);
     if (code == SQLITE_OK)
         code = changes || open->handle || first->next_member ? commit_in_store(open, db, changes)
                                                              : commit_under_journal(first);

@@ -43,9 +43,7 @@ static int start_afresh(database *db, void *counter) {
     db->is_playing_back = db->has_failed = false;
     db->endings++;
     int code = play_journal_back(db);
-    if (code == SQLITE_OK) code = read_counter(db, counter);
-    if (db->guard == GUARD_DOWN && !db->files_directory) leave_store(db);
-    return code;
+    return code == SQLITE_OK ? read_counter(db, counter) : code;
 }
 
 static int database_read(sqlite3_file *file, void *into, int size_bytes, sqlite3_int64 offset) {
@@ -110,7 +108,6 @@ static int database_unlock(sqlite3_file *file, int lock) {
     if (lock != SQLITE_LOCK_NONE) return code;
     /* From here on anyone may play a journal back, or write a new one. */
     db->has_hot_journal = false;
-    if (!db->files_directory) leave_store(db);
     return code;
 }
 
@@ -132,11 +129,13 @@ static int watch_pragma(database *db, char **words) {
     }
     if (strcasecmp(name, "locking_mode") == 0 && value)
         db->is_exclusive = strcasecmp(value, "exclusive") == 0;
+    db->was_exclusive |= db->is_exclusive;
     if (strcasecmp(name, "journal_mode") != 0 || !value) return SQLITE_NOTFOUND;
     if (abbreviates(value, "wal")) {
         words[0] = sqlite3_mprintf("a database that uses rescind cannot be in WAL mode");
         return SQLITE_ERROR;
     }
+    db->was_unjournalled |= abbreviates(value, "off");
     db->has_persistent_journal = abbreviates(value, "persist");
     return SQLITE_NOTFOUND;
 }

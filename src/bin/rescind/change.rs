@@ -12,6 +12,7 @@ use crate::finding::{Site, find_transaction};
 use crate::output::{
     Failure, Outcome, Output, add_bytes, add_path, counted, describe_kept, quoted,
 };
+use crate::signs;
 use crate::undoing::{Keeping, Undo, abridged, drain, explain};
 
 fn describe(found: &Recovery) -> String {
@@ -26,16 +27,41 @@ fn describe(found: &Recovery) -> String {
     )
 }
 
+/// The databases that a stock SQLite may open again, as lines and for the JSON.
+fn free_databases(site: &Site) -> Outcome<(Vec<String>, Vec<String>)> {
+    let mut freed = signs::take_down_all(&site.root)?;
+    if site.given != site.root {
+        freed.extend(signs::take_down_all(&site.given)?);
+    }
+    let describe = |path: &PathBuf| {
+        (format!("{path:?} is open to any SQLite again"), path.to_string_lossy().into_owned())
+    };
+    Ok(freed.iter().map(describe).unzip())
+}
+
 pub fn recover(
     out: &mut Output,
     site: &Site,
     accept_unvouched: bool,
     undo: Option<Undo>,
 ) -> Outcome {
-    let store = site.open(Access::Existing, accept_unvouched)?;
+    let store = match site.open(Access::Existing, accept_unvouched) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let (lines, databases) = free_databases(site)?;
+            if lines.is_empty() {
+                return Err(error.into());
+            }
+            return out.print(lines.join("\n"), &json!({ "databases": databases }));
+        }
+        store => store?,
+    };
     let (found, before) = (store.recovery(), store.counters()?);
-    if let Some(undo) = undo {
-        drain(&store, undo).map_err(|error| explain(&store, error))?;
+    let drained = undo.map_or(Ok(()), |undo| drain(&store, undo));
+    // A path that is stuck holds up no other.
+    let freed = free_databases(site);
+    drained.map_err(|error| explain(&store, error))?;
+    let (freed_lines, databases) = freed?;
+    if undo.is_some() {
         // Only to build a stale index again. Damage that no undo has met is for `verify` to report.
         let _ = store.verify();
     }
@@ -59,9 +85,10 @@ pub fn recover(
         "applied_records": applied,
         "pending_records": left,
         "kept": kept,
+        "databases": databases,
     });
     let summary = format!("{}\nundid {}{rest}", describe(&found), counted(applied, "record"));
-    out.print([vec![summary], abridged(kept_lines)].concat().join("\n"), &json)
+    out.print([vec![summary], freed_lines, abridged(kept_lines)].concat().join("\n"), &json)
 }
 
 /// The GID to decide by. If there is no such transaction, the store will say so.

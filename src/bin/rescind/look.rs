@@ -15,7 +15,7 @@ use crate::output::{
 
 /// Adds to the JSON what it gives in words.
 fn describe_owner(details: &Details, json: &mut Value) -> String {
-    let Details { program, process, label, began, held_bytes, .. } = details;
+    let Details { program, process, label, began, held_bytes, log_bytes, .. } = details;
     let age = began.map(|began| SystemTime::now().duration_since(began).unwrap_or_default());
     add_bytes(json, "program", program.as_deref());
     add_bytes(json, "label", label.as_deref());
@@ -27,12 +27,17 @@ fn describe_owner(details: &Details, json: &mut Value) -> String {
     );
     json["age_seconds"] = json!(age.map(|age| age.as_secs_f64()));
     json["held_bytes"] = json!(held_bytes);
+    json["log_bytes"] = json!(log_bytes);
     let parts = [
         label.as_deref().map(|label| format!("label {}", quoted(label))),
         program.as_deref().map(|program| format!("program {}", quoted(program))),
         process.map(|process| format!("process {process}")),
         age.map(|age| format!("begun {} ago", HumanDuration(age))),
-        Some(format!("holds {}", HumanBytes(*held_bytes))),
+        Some(format!(
+            "holds {} of files and {} of log",
+            HumanBytes(*held_bytes),
+            HumanBytes(*log_bytes)
+        )),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

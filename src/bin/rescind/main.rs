@@ -12,6 +12,7 @@ mod neighbours;
 mod output;
 mod plan;
 mod signals;
+mod signs;
 mod undoing;
 
 use std::io::{self, Write};

@@ -1,5 +1,5 @@
 //! The file `log`, as far as it can be used without the store's mutex.
-//! 1. The bytes before the end never change while their segment is held.
+//! 1. The bytes before the end never change while their segment is held, but to be erased.
 //! 2. `synced` is a position before which every record is durable.
 //! 3. A failed sync is never retried as though nothing was lost: every handle then refuses writes.
 
@@ -97,6 +97,8 @@ shareable!(atomic Syncing);
 
 pub(crate) struct Log {
     pub mode: Mode,
+    /// Otherwise the file system gives each write a new block, until the file has been emptied.
+    pub is_in_place: bool,
     file: File,
     mappings: Mappings,
     progress: Part<Progress>,
@@ -116,9 +118,11 @@ impl Log {
         carver: &mut Carver,
         progress_offset: usize,
     ) -> Result<Self> {
+        let file = home.file(FILE, mode.how_to_open())?;
         Ok(Self {
             mode,
-            file: home.file(FILE, mode.how_to_open())?,
+            is_in_place: mode.is_read_only || file.write_in_place(),
+            file,
             mappings: Mappings::default(),
             progress: carver.at(progress_offset, 1),
             syncing: carver.state(),
@@ -142,6 +146,11 @@ impl Log {
     #[inline(always)]
     pub fn segment_bytes(&self) -> u64 {
         self.mode.geometry.segment_bytes.into()
+    }
+
+    /// The size of the file when it is new, or holds nothing and is closed.
+    pub fn least_bytes(&self) -> u64 {
+        (self.segment_bytes() / 2).min(64 << 10)
     }
 
     /// A position's segment number and offset.
@@ -230,17 +239,13 @@ impl Log {
         if self.mode.is_power {
             let unsynced = position.saturating_sub(self.progress.synced.load(Acquire));
             let header = Header { distance: unsynced.try_into().unwrap_or(u32::MAX), ..header };
-            // A store through the mapping dirties a whole folio, and the next sync writes up to 2 MB.
             let mut bytes = match stride {
                 ..=memory::UNASKED_BYTES => SmallVec::<[u8; 512]>::from_elem(0, stride),
                 _ => memory::filled(0, stride)?.into(),
             };
             record.encode(header, links, seed, &mut bytes);
-            // A failed write may have left the record whole, so it must not be taken back.
-            if self.file.write(self.file_offset(extent, position), &bytes).is_err() {
-                // SAFETY: the range is in the extent and beyond the end, where only we go.
-                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), first, stride) };
-            }
+            // SAFETY: the range is in the extent and beyond the end, where only we go.
+            unsafe { self.put(extent, position, &bytes, guard)? };
         } else {
             // The next records' lines, so that their stores do not wait at the mutex.
             (4..8).for_each(|line| prefetch(first.wrapping_add(stride + 64 * line)));
@@ -250,6 +255,49 @@ impl Log {
         }
         // SAFETY: the record was just written there, at an aligned offset.
         Ok(unsafe { Record::decode_checked(slice::from_raw_parts(first, stride), position) })
+    }
+
+    /// Writes bytes whole, or not at all.
+    ///
+    /// # Safety
+    /// The range is reserved, lies in the extent, and no one else uses it meanwhile.
+    #[inline]
+    pub(super) unsafe fn put(
+        &self,
+        extent: u32,
+        position: u64,
+        bytes: &[u8],
+        guard: &Guard,
+    ) -> Result<()> {
+        let base = self.mappings.get(&self.file, extent, self.segment_bytes(), guard)?;
+        // A store through the mapping dirties a whole folio, and the next sync writes up to 2 MB.
+        // A failed write may have left a record whole, so it must not be taken back.
+        if !self.mode.is_power
+            || self.file.write(self.file_offset(extent, position), bytes).is_err()
+        {
+            let first = base.wrapping_add(self.split(position).1 as usize);
+            // SAFETY: see above.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), first, bytes.len()) };
+        }
+        Ok(())
+    }
+
+    /// Replaces the word at a position in one step.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put).
+    pub(super) unsafe fn put_word(
+        &self,
+        extent: u32,
+        position: u64,
+        word: u64,
+        guard: &Guard,
+    ) -> Result<()> {
+        let base = self.mappings.get(&self.file, extent, self.segment_bytes(), guard)?;
+        let place = base.wrapping_add(self.split(position).1 as usize);
+        // SAFETY: see above; a position is aligned.
+        unsafe { AtomicU64::from_ptr(place.cast()) }.store(word, SeqCst);
+        Ok(())
     }
 
     #[inline(always)]
@@ -310,6 +358,19 @@ impl Log {
         check()?;
         self.progress.synced.fetch_max(end, Release);
         Ok(())
+    }
+
+    /// Makes durable what has changed before the end, or beyond it.
+    pub fn sync_again(&self) -> Result<()> {
+        let _own_turn = locked(&self.own_turn);
+        self.sync(self.file.fd, Reach::Data).and_then(|()| self.check_writable())
+    }
+
+    /// The end has moved from `old_end` with no record between, so there is no more to sync.
+    pub(super) fn note_jump(&self, old_end: u64) {
+        if self.mode.is_power && self.is_durable(old_end) {
+            self.progress.synced.fetch_max(self.end(), Release);
+        }
     }
 
     /// Every sync of any file goes through here.

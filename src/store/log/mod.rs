@@ -1,5 +1,6 @@
 //! The log: records in segments, and making them durable. It does not know what a record means.
 
+mod erasing;
 mod file;
 mod geometry;
 mod mappings;

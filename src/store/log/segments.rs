@@ -6,30 +6,40 @@
 //!    its extent is free.
 //! 2. Free space always covers what holders were promised, a decision for each, and one spare
 //!    segment, so that undo and recovery need no more of a full disk.
+//! 3. The exception is a *short* log, whose file ends within the first extent. That covers the
+//!    promises, and there is no spare.
 
+use std::slice;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use crossbeam_epoch::Guard;
 use zerocopy::IntoBytes;
 
+use super::erasing::Erased;
 use super::file::{FILE, KIND_NEXT_SEGMENT, Log, Segment, control_record, stride_of};
 use crate::ErrorKind;
 use crate::os::error::{Doing, Error, Result};
-use crate::os::shared::{Carver, Part, shareable};
+use crate::os::shared::{Carver, Part, Split, near_count, shareable};
 use crate::undo::record::{HEADER_BYTES, Header};
 use crate::undo::{NewRecord, Record};
 
 pub(crate) const MAX_EXTENTS: u32 = 1 << 16;
 /// Free extents that are kept for reuse rather than given back to the file system.
 const KEPT_EXTENTS: u32 = 16;
+/// The extents that a log in steady use needs.
+const FEW_EXTENTS: u32 = 4;
 
 // The words of an extent's row.
 const NUMBER: usize = 0;
 /// The bytes of records in a segment that is no longer the newest.
 const LENGTH: usize = 1;
+/// 1 if it is known to have only zeros beyond its segment's records.
+const IS_BLANK: usize = 2;
+/// Two words, as in [`Erased`].
+const ERASED: usize = 3;
 /// From here, a bit for each holder that wrote in it.
-const HOLDERS: usize = 2;
+const HOLDERS: usize = 5;
 
 /// Where a record goes in its chain.
 #[derive(Clone, Copy, Default)]
@@ -50,6 +60,13 @@ struct State {
     /// Recovery reads the log from here on.
     keep_from: u64,
     appended_bytes: u64,
+    /// The size of the file if the log is short, and otherwise that of a segment.
+    first_bytes: u64,
+    /// How many holders have let go, and one more than that as of the last erasure.
+    endings: u64,
+    erased_endings: u64,
+    /// The number of the segment that is being erased, which holds it, or 0.
+    erasing: u64,
     /// A guess at the extent of each segment, by the low bits of its number.
     guesses: [u16; 256],
 }
@@ -59,8 +76,8 @@ shareable!(State);
 /// The shared memory of [`Segments`].
 pub(crate) struct Space {
     state: Part<State>,
-    began: Part<u64>,
-    rows: Part<u64>,
+    began: Split<u64>,
+    rows: Split<u64>,
     row_words: usize,
 }
 
@@ -68,9 +85,9 @@ impl Space {
     /// Takes the memory's last part.
     pub fn new(carver: &mut Carver, holders: usize) -> Self {
         let row_words = HOLDERS + holders.div_ceil(64);
-        let (state, began) = (carver.state(), carver.array(holders));
+        let (state, began) = (carver.state(), carver.split(near_count(holders), holders));
         let rows =
-            carver.growing(row_words * KEPT_EXTENTS as usize, row_words * MAX_EXTENTS as usize);
+            carver.growing(row_words * FEW_EXTENTS as usize, row_words * MAX_EXTENTS as usize);
         Self { state, began, rows, row_words }
     }
 
@@ -94,14 +111,26 @@ impl Segments<'_> {
     fn row(&mut self, extent: u32) -> &mut [u64] {
         let words = self.space.row_words;
         // SAFETY: the mutex is held, and `&mut self` allows no second reference.
-        unsafe { &mut self.space.rows.locked()[words * extent as usize..][..words] }
+        unsafe {
+            slice::from_raw_parts_mut(self.space.rows.place(words * extent as usize, words), words)
+        }
     }
 
-    /// For each holder so far, the position of its first record, or 0 if it holds nothing.
+    /// For a holder so far, the position of its first record, or 0 if it holds nothing.
     #[inline(always)]
-    fn beginnings(&mut self) -> &mut [u64] {
+    fn beginning(&mut self, holder: usize) -> Option<&mut u64> {
         // SAFETY: as in `row`.
-        unsafe { &mut self.space.began.locked()[..self.state.holders] }
+        (holder < self.state.holders).then(|| unsafe { &mut *self.space.began.place(holder, 1) })
+    }
+
+    #[inline(always)]
+    fn is_short(&self) -> bool {
+        self.state.first_bytes < self.log.segment_bytes()
+    }
+
+    /// The disk that the extents take.
+    pub fn size_bytes(&self) -> u64 {
+        u64::from(self.state.extents) * self.state.first_bytes
     }
 
     pub fn extents(&self) -> u32 {
@@ -182,6 +211,14 @@ impl Segments<'_> {
         self.start_segment(self.log.split(end).0 + 1, record.offset())
     }
 
+    /// The room that an erased record takes, if one lies there.
+    pub fn stride_of_erased(&mut self, position: u64, guard: &Guard) -> Result<Option<u64>> {
+        let segment = self.segment_at(position)?;
+        // SAFETY: as in `read`. A seal is written in one step, and the header not at all.
+        let bytes = unsafe { self.log.bytes(segment, position, guard)? };
+        Ok(self.log.stride_of_erased(bytes, position))
+    }
+
     /// Reads a record of a held segment.
     pub fn read<'g>(&mut self, position: u64, guard: &'g Guard) -> Result<Record<'g>> {
         let (log, segment) = (self.log, self.segment_at(position)?);
@@ -195,7 +232,7 @@ impl Segments<'_> {
     /// The record at the end, if a whole one was written there and not passed.
     pub fn unpassed<'g>(&mut self, guard: &'g Guard) -> Result<Option<(Record<'g>, u32)>> {
         let (log, position) = (self.log, self.log.end());
-        let segment = Segment { length: u64::MAX, ..self.segment_at(position)? };
+        let segment = Segment { length: self.state.first_bytes, ..self.segment_at(position)? };
         // SAFETY: only the mutex's holder writes beyond the end.
         let bytes = unsafe { log.bytes(segment, position, guard)? };
         Ok(Record::decode(bytes, position, log.mode.salt).ok().zip(Some(segment.extent)))
@@ -203,7 +240,7 @@ impl Segments<'_> {
 
     #[inline(always)]
     pub fn began(&mut self, holder: usize) -> u64 {
-        self.beginnings().get(holder).copied().unwrap_or(0)
+        self.beginning(holder).map_or(0, |began| *began)
     }
 
     /// Says that the holder's first record is at `position`, unless it has one.
@@ -211,12 +248,12 @@ impl Segments<'_> {
     pub fn begin(&mut self, holder: usize, position: u64) {
         while self.state.holders <= holder {
             // SAFETY: as in `row`. It is cleared before it is counted, in case of a kill between.
-            unsafe { self.space.began.locked()[self.state.holders] = 0 };
+            unsafe { *self.space.began.place(self.state.holders, 1) = 0 };
             compiler_fence(SeqCst);
             self.state.holders += 1;
         }
-        if self.began(holder) == 0 {
-            self.beginnings()[holder] = position;
+        if let Some(began @ 0) = self.beginning(holder) {
+            *began = position;
         }
     }
 
@@ -228,8 +265,9 @@ impl Segments<'_> {
     /// Lets go of all the holder's segments.
     #[inline(always)]
     pub fn release(&mut self, holder: usize) {
-        if let Some(began) = self.beginnings().get_mut(holder) {
+        if let Some(began @ 1..) = self.beginning(holder) {
             *began = 0;
+            self.state.endings += 1;
         }
     }
 
@@ -266,7 +304,18 @@ impl Segments<'_> {
     }
 
     pub fn is_held(&mut self, extent: u32) -> bool {
-        self.is_in_tail(extent) || (self.row(extent)[NUMBER] != 0 && self.has_holder(extent))
+        let number = self.row(extent)[NUMBER];
+        self.is_in_tail(extent)
+            || (number != 0 && (number == self.state.erasing || self.has_holder(extent)))
+    }
+
+    /// The disk that the segments of one holder take.
+    pub fn held_bytes(&mut self, holder: usize) -> u64 {
+        let mut count = 0;
+        for extent in 0..self.state.extents {
+            self.for_each_holder(extent, |each| count += u64::from(each == holder));
+        }
+        count * self.state.first_bytes
     }
 
     fn is_in_tail(&mut self, extent: u32) -> bool {
@@ -288,6 +337,11 @@ impl Segments<'_> {
     /// Forgets the totals, which a killed process may have left half changed.
     pub fn recount(&mut self, promised_bytes: u64) {
         (self.state.promised_bytes, self.state.free_extents) = (promised_bytes, 0);
+        // It may also have left part of a record.
+        if let Ok(newest) = self.extent_of(self.log.end()) {
+            self.row(newest)[IS_BLANK] = 0;
+        }
+        self.state.endings += u64::from(self.state.erased_endings != 0);
     }
 
     fn count_free(&mut self) {
@@ -302,6 +356,10 @@ impl Segments<'_> {
         let left = if self.log.fits(end, stride) { size - self.log.split(end).1 } else { 0 };
         let decisions = (2 * HEADER_BYTES * (self.state.holders + 1)) as u64;
         let marks = self.state.promised_bytes + promised_bytes;
+        if self.is_short() {
+            let needed = (stride + HEADER_BYTES) as u64 + marks + decisions;
+            return self.log.split(end).1 + needed < self.state.first_bytes;
+        }
         // A mark that does not fit wastes the end of a segment: at most a quarter of it.
         left + u64::from(extents) * size >= stride as u64 + (marks + decisions) * 3 / 2 + size
     }
@@ -314,9 +372,31 @@ impl Segments<'_> {
         }
         self.count_free();
         while !self.has_room(self.state.free_extents, stride, promised_bytes) {
-            self.add_extent()?;
+            if self.is_short() {
+                self.lengthen(4 * self.state.first_bytes)
+            } else {
+                self.add_extent()
+            }?;
         }
         Ok(())
+    }
+
+    /// Grows a short log.
+    fn lengthen(&mut self, size_bytes: u64) -> Result<()> {
+        let size_bytes = size_bytes.clamp(self.log.least_bytes(), self.log.segment_bytes());
+        let (file, old_bytes) = (self.log.file(), self.state.first_bytes);
+        // A reservation that fails may have taken the last of the disk.
+        let reserved = file.reserve(0, size_bytes).inspect_err(|_| _ = file.shorten(old_bytes));
+        reserved.doing("reserving space", FILE)?;
+        self.state.first_bytes = size_bytes;
+        Ok(())
+    }
+
+    /// Readies the newest segment's extent for writing, in a file that may have been copied.
+    pub fn claim(&mut self) -> Result<()> {
+        let start = self.extent_of(self.log.end()).map(|extent| self.log.file_offset(extent, 0))?;
+        let claimed = self.log.file().claim(start, self.state.first_bytes);
+        claimed.map(drop).doing("reserving space", FILE)
     }
 
     fn add_extent(&mut self) -> Result<()> {
@@ -324,6 +404,9 @@ impl Segments<'_> {
         if extent == MAX_EXTENTS {
             let cause = std::format!("unfinished transactions hold {MAX_EXTENTS} segments of log");
             return Err(Error::new(ErrorKind::Full, cause));
+        }
+        if self.is_short() {
+            self.lengthen(u64::MAX)?;
         }
         self.allocate(extent)?;
         self.set_extents(extent + 1)?;
@@ -333,16 +416,14 @@ impl Segments<'_> {
 
     pub fn allocate(&self, extent: u32) -> Result<()> {
         let (log, size) = (self.log, self.log.segment_bytes());
-        log.file().allocate(log.file_offset(extent, 0), size).doing("reserving space", FILE)
+        log.file().reserve(log.file_offset(extent, 0), size).doing("reserving space", FILE)
     }
 
     /// Grows the table to `extents` rows.
     pub fn set_extents(&mut self, extents: u32) -> Result<()> {
         let (old, words) = (self.state.extents, self.space.row_words);
         if extents > old {
-            if extents > KEPT_EXTENTS {
-                self.space.rows.reserve(words * old as usize..words * extents as usize)?;
-            }
+            self.space.rows.reserve(words * extents as usize)?;
             (old..extents).for_each(|extent| self.row(extent).fill(0));
             self.state.extents = extents;
         }
@@ -352,15 +433,25 @@ impl Segments<'_> {
     /// The lowest extent that is not taken, or a new one.
     fn take_extent(&mut self, is_taken: fn(&mut Self, u32) -> bool) -> Result<u32> {
         match (0..self.state.extents).find(|&extent| !is_taken(self, extent)) {
+            Some(extent) if self.is_short() => self.claim_first().map(|()| extent),
             Some(extent) => self.allocate(extent).map(|()| extent),
             None => self.add_extent().map(|()| self.state.extents - 1),
         }
     }
 
+    fn claim_first(&mut self) -> Result<()> {
+        let size_bytes = self.state.first_bytes.max(self.log.least_bytes());
+        self.log.file().claim(0, size_bytes).doing("reserving space", FILE)?;
+        self.state.first_bytes = size_bytes;
+        Ok(())
+    }
+
     fn start_segment(&mut self, number: u64, extent: u32) -> Result<()> {
         self.set_extents(extent + 1)?;
-        self.row(extent).fill(0);
-        self.row(extent)[NUMBER] = number;
+        let row = self.row(extent);
+        let is_blank = if row[NUMBER] == 0 { row[IS_BLANK] } else { 0 };
+        row.fill(0);
+        (row[NUMBER], row[IS_BLANK]) = (number, is_blank);
         self.state.free_extents = self.state.free_extents.saturating_sub(1);
         self.log.set_end(number * self.log.segment_bytes());
         Ok(())
@@ -376,14 +467,35 @@ impl Segments<'_> {
         self.start_segment(number, extent)
     }
 
-    /// For a close, with no holder left: keeps only the first extents.
-    pub fn shrink_to(&mut self, extents: u32) {
-        (self.state.extents, self.state.keep_from) = (extents, self.log.end());
+    /// For a new store, or a close with no holder left: goes on from the start of the file, and keeps
+    /// no other extent. As after [`jump_to`](Self::jump_to), a checkpoint must name that.
+    pub fn start_afresh(&mut self) -> Result<()> {
+        let (old_end, (number, offset)) = (self.log.end(), self.log.split(self.log.end()));
+        if self.state.extents == 0 || offset != 0 || self.extent_of(old_end)? != 0 {
+            self.start_segment(number + 1, 0)?;
+            self.log.note_jump(old_end);
+        }
+        (self.state.extents, self.state.keep_from) = (1, self.log.end());
+        Ok(())
+    }
+
+    /// For recovery: takes up the file's size, and forgets the free extents beyond it. Gives the
+    /// first that is held, and has records that the file is too short for.
+    pub fn fit_to(&mut self, size_bytes: u64) -> Option<u32> {
+        let size = self.log.segment_bytes();
+        self.state.first_bytes = size_bytes.min(size) / 8 * 8;
+        let whole = (size_bytes / size).min(MAX_EXTENTS.into()) as u32;
+        while self.state.extents > whole.max(1) && !self.is_held(self.state.extents - 1) {
+            self.state.extents -= 1;
+        }
+        (whole..self.state.extents).find(|&extent| {
+            self.is_held(extent) && (extent != 0 || self.segment(0).length > self.state.first_bytes)
+        })
     }
 
     /// For recovery: takes up a checkpoint's segment, or its end.
     pub fn load(&mut self, segment: Segment) {
-        self.row(segment.extent)[..HOLDERS].copy_from_slice(&[segment.number, segment.length]);
+        self.row(segment.extent)[..IS_BLANK].copy_from_slice(&[segment.number, segment.length]);
     }
 
     pub fn load_end(&mut self, position: u64) {
@@ -406,15 +518,115 @@ impl Segments<'_> {
     pub fn trim(&mut self) {
         self.count_free();
         for _ in 0..4 {
-            let (last, size) = (self.state.extents - 1, self.log.segment_bytes());
-            let Some(surplus) = self.state.free_extents.checked_sub(KEPT_EXTENTS) else { return };
-            if self.is_held(last) || !self.has_room(surplus, 0, 0) {
-                return;
+            if self.drop_last(KEPT_EXTENTS) {
+                // If this fails the blocks stay, and serve when the file grows again.
+                let _ = self.log.file().punch(self.size_bytes(), self.log.segment_bytes());
             }
+        }
+    }
+
+    /// Forgets the last extent, if it is free and so many others are free beyond rule 2.
+    fn drop_last(&mut self, kept: u32) -> bool {
+        let (last, surplus) = (self.state.extents - 1, self.state.free_extents.checked_sub(kept));
+        let is_needless = surplus.is_some_and(|surplus| self.has_room(surplus, 0, 0));
+        let drops = is_needless && !self.is_held(last);
+        if drops {
             self.state.free_extents -= 1;
             self.state.extents = last;
-            // If this fails the blocks stay, and serve when the file grows again.
-            let _ = self.log.file().punch(u64::from(last) * size, size);
         }
+        drops
+    }
+}
+
+/// Erasing. The caller has the checkpoint's turn.
+impl Segments<'_> {
+    /// Whether a transaction with records has ended since the store was first opened.
+    pub fn has_endings(&self) -> bool {
+        self.state.endings != 0
+    }
+
+    /// What to give [`note_erased`](Self::note_erased), unless there is nothing to erase.
+    pub fn unerased_endings(&self) -> Option<u64> {
+        Some(self.state.endings + 1).filter(|&endings| endings != self.state.erased_endings)
+    }
+
+    pub fn note_erased(&mut self, endings: u64) {
+        self.state.erased_endings = endings;
+    }
+
+    /// Goes on in the first extent if that is free, so that a long file can be cut. A failure only
+    /// leaves it long.
+    pub fn move_to_front(&mut self) {
+        self.count_free();
+        if self.state.extents > FEW_EXTENTS
+            && !self.is_held(0)
+            && self.state.promised_bytes == 0
+            && self.state.free_extents >= 2
+        {
+            let _ = self.empty(0).and_then(|()| self.end_segment(&crossbeam_epoch::pin()));
+        }
+    }
+
+    /// Cuts some free extents off the file, and says whether there may be more.
+    pub fn cut(&mut self) -> Result<bool> {
+        self.count_free();
+        let before = self.state.extents;
+        while before - self.state.extents < KEPT_EXTENTS && self.drop_last(1) {}
+        if self.state.extents != before {
+            self.log.file().set_size(self.size_bytes()).doing("shrinking", FILE)?;
+        }
+        Ok(self.state.extents != before)
+    }
+
+    /// Empties whatever the file has beyond its extents.
+    pub fn empty_surplus(&mut self) -> Result<()> {
+        let (file, start) = (self.log.file(), self.size_bytes());
+        let end = file.size_bytes().doing("reading", FILE)?;
+        match end.saturating_sub(start) {
+            0 => Ok(()),
+            _ if self.is_short() => file.wipe(start, end),
+            surplus => file.punch(start, surplus),
+        }
+        .doing("erasing", FILE)
+    }
+
+    /// The extent is free.
+    fn empty(&mut self, extent: u32) -> Result<()> {
+        if self.row(extent)[NUMBER] != 0 || self.row(extent)[IS_BLANK] == 0 {
+            self.row(extent).fill(0);
+            let start = self.log.file_offset(extent, 0);
+            self.log.file().punch(start, self.log.segment_bytes()).doing("erasing", FILE)?;
+            self.allocate(extent)?;
+            self.row(extent)[IS_BLANK] = 1;
+        }
+        Ok(())
+    }
+
+    /// Empties all of an extent but the records of a held segment. Gives that segment, which stays
+    /// held until [`end_erasing`](Self::end_erasing).
+    pub fn begin_erasing(&mut self, extent: u32) -> Result<Option<(Segment, Erased)>> {
+        self.state.erasing = 0;
+        if !self.is_held(extent) {
+            return self.empty(extent).map(|()| None);
+        }
+        let (segment, start) = (self.segment(extent), self.log.file_offset(extent, 0));
+        if self.row(extent)[IS_BLANK] == 0 {
+            let wiped =
+                self.log.file().wipe(start + segment.length, start + self.state.first_bytes);
+            wiped.doing("erasing", FILE)?;
+            self.row(extent)[IS_BLANK] = 1;
+        }
+        self.state.erasing = segment.number;
+        let row = self.row(extent);
+        Ok(Some((segment, Erased { length: row[ERASED], spared: row[ERASED + 1] })))
+    }
+
+    pub fn end_erasing(&mut self, extent: u32, erased: Erased) {
+        // In this order, a kill between them claims no more than was done.
+        self.row(extent)[ERASED + 1] = u64::MAX;
+        compiler_fence(SeqCst);
+        self.row(extent)[ERASED] = erased.length;
+        compiler_fence(SeqCst);
+        (self.row(extent)[ERASED + 1], self.state.erasing) = (erased.spared, 0);
     }
 }

@@ -89,8 +89,29 @@ impl Checkpoints {
         if durably { log.sync(copy.fd, Reach::Data) } else { Ok(()) }
     }
 
+    /// Waits until no one else is writing a checkpoint or a hint.
+    pub fn turn<'c>(&'c self, books: &'c Books) -> Result<impl Sized + 'c> {
+        self.schedule.turn.lock(&*books.presence)
+    }
+
+    /// Both copies are whole, and need not be on the disk.
+    pub fn note_copies_agree(&self) {
+        self.schedule.copies_agree.store(1, Relaxed);
+    }
+
+    /// After a checkpoint with no transaction: gives back what larger ones have left.
+    pub fn shrink(&self, books: &Books) -> Result<()> {
+        const BLOCK_BYTES: u64 = 4096;
+        // Only a whole hint shows the next open that it is on the same mount.
+        self.write_hint(books)?;
+        self.hint.shorten(BLOCK_BYTES).doing("shrinking", HINT)?;
+        COPIES.into_iter().try_for_each(|name| {
+            self.home.file(name, Open::Write)?.shorten(BLOCK_BYTES).doing("shrinking", name)
+        })
+    }
+
     /// The caller has the turn, or is the only process.
-    pub fn take(&self, books: &Books, flags: u32, durably: bool) -> Result<()> {
+    pub fn take(&self, books: &Books, flags: u32, durably: bool) -> Result<Head> {
         books.log.check_writable()?;
         let mut ledger = books.lock()?;
         let (Snapshot { head, bytes, .. }, epoch) =
@@ -112,7 +133,7 @@ impl Checkpoints {
         self.schedule.copies_agree.store(1, Relaxed);
         let mut ledger = books.lock()?;
         ledger.segments.keep_from(head.keep_from);
-        ledger.index.finish_checkpoint(head.position, epoch)
+        ledger.index.finish_checkpoint(head.position, epoch).map(|()| head)
     }
 
     /// Marks as unwritten everything that a failed sync may have lost.
@@ -124,7 +145,7 @@ impl Checkpoints {
 
     /// Makes good what a failed sync left unwritten, while other processes have the store open.
     pub fn mend_failed_sync(&self, books: &Books) -> Result<()> {
-        let _turn = self.schedule.turn.lock(&*books.presence)?;
+        let _turn = self.turn(books)?;
         self.rewrite_unsynced(books)?;
         books.log.sync(books.log.file().fd, Reach::Data)?;
         self.take(books, 0, true)?;
@@ -134,7 +155,7 @@ impl Checkpoints {
 
     pub fn verify(&self, books: &Books) -> Result<()> {
         books.presence.check_process()?;
-        let _none_being_written = self.schedule.turn.lock(&*books.presence)?;
+        let _none_being_written = self.turn(books)?;
         for name in COPIES {
             if Snapshot::read(&self.home.file(name, Open::Read)?, name)?.is_none() {
                 let cause = "this copy of the checkpoint is not whole; recovery writes it again from the other";
@@ -156,8 +177,8 @@ impl Checkpoints {
             ledger.segments.trim();
         }
         drop(ledger);
-        let taken = if is_due { self.take(books, 0, books.log.mode.is_power) } else { Ok(()) };
-        taken.and(self.write_hint(books))
+        let taken = is_due.then(|| self.take(books, 0, books.log.mode.is_power));
+        taken.transpose().and(self.write_hint(books))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::os::shared::{self, Carver, Part, shareable};
 use crate::store::log::{Geometry, Mode};
 
 /// Change it with the layout of any part of the shared memory.
-const LAYOUT: [u8; 8] = *b"RSCDshm2";
+const LAYOUT: [u8; 8] = *b"RSCDshm3";
 const LAYOUT_OF_0_1: [u8; 8] = *b"RSCDshm1";
 
 /// Every release keeps these fields in their places. Release 0.1 had the first 64 bytes.

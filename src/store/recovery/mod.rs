@@ -1,6 +1,7 @@
 //! Making a store, opening it, recovering it, keeping its recovery short, and closing it.
 
 mod checkpoint;
+mod erasure;
 mod front;
 mod open;
 mod options;

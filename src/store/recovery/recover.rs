@@ -15,7 +15,7 @@ use super::snapshot::{Snapshot, UNSYNCED};
 use super::trust::{REMEDY, Remains, Trust, unvouched};
 use crate::ErrorKind;
 use crate::os::disk::Reach;
-use crate::os::error::{Doing, Result};
+use crate::os::error::{Doing, Error, Result};
 use crate::os::home::Home;
 use crate::store::log::{self, MAX_EXTENTS};
 use crate::store::transactions::{Books, ChainId, Ledger, Stage};
@@ -200,8 +200,12 @@ impl Recoverer<'_> {
     /// Readies the store for new work.
     fn resume(&self, trust: &Trust, may_have_lost: bool, is_switching: bool) -> Result<()> {
         let (books, log, mut ledger) = (self.books, &self.books.log, self.books.lock()?);
-        if may_have_lost {
-            ledger.segments.jump_to(log.split(log.end()).0 + u64::from(MAX_EXTENTS) + 1)?;
+        if !may_have_lost {
+            ledger.segments.claim()?;
+        } else if let Err(error) =
+            ledger.segments.jump_to(log.split(log.end()).0 + u64::from(MAX_EXTENTS) + 1)
+        {
+            stay_in_place(&mut ledger, trust, error)?;
         }
         let was_rebuilt = !ledger.index.has_header();
         drop(ledger);
@@ -210,6 +214,9 @@ impl Recoverer<'_> {
         } else if !may_have_lost {
             log.declare_sound(log.end());
         }
+        if self.copies_agree && !log.mode.is_power && !is_switching {
+            self.checkpoints.note_copies_agree();
+        }
         let is_due = self.checkpoints.count_from(log, self.checkpoint.head.position);
         if !trust.everything || was_rebuilt || is_switching || !self.copies_agree || is_due {
             self.checkpoints.take(books, 0, log.mode.is_power || is_switching)?;
@@ -217,6 +224,23 @@ impl Recoverer<'_> {
         log.declare_sound(0);
         self.checkpoints.write_hint(books)
     }
+}
+
+/// A short log has no spare segment for rule 2. If the disk has no room for one, every stale record
+/// and index entry is removed instead, which is quick since the log is short.
+fn stay_in_place(ledger: &mut Ledger<'_>, trust: &Trust, error: Error) -> Result<()> {
+    let (log, file) = (ledger.log(), ledger.log().file());
+    let size_bytes = file.size_bytes().doing("reading", log::FILE)?;
+    if !error.is_lack_of_space() || size_bytes >= 2 * log.segment_bytes() {
+        return Err(error);
+    }
+    file.shorten(ledger.segments.size_bytes()).doing("shrinking", log::FILE)?;
+    ledger.segments.claim()?;
+    file.wipe(log.split(log.end()).1, ledger.segments.size_bytes()).doing("writing", log::FILE)?;
+    if log.mode.is_power {
+        log.sync_again()?;
+    }
+    ledger.rebuild_index(trust.is_lenient)
 }
 
 fn abort_undecided(

@@ -16,16 +16,14 @@ fn extents_in_file(log: &Log) -> Result<u32> {
 
 /// Reading a mapping beyond the end of its file would be a SIGBUS.
 pub(super) fn check_log_size(ledger: &mut Ledger<'_>, is_lenient: bool) -> Result<()> {
-    for extent in extents_in_file(ledger.log())?..ledger.segments.extents() {
-        match ledger.segments.segment(extent).number {
-            0 => {}
-            _ if is_lenient => ledger.segments.allocate(extent)?,
-            _ => {
-                let error =
-                    Error::damaged("the log is shorter than its checkpoint says", log::FILE);
-                return Err(error.at(ledger.log().file_offset(extent, 0)));
-            }
+    let log = ledger.log();
+    let size_bytes = || log.file().size_bytes().doing("reading", log::FILE);
+    while let Some(extent) = ledger.segments.fit_to(size_bytes()?) {
+        if !is_lenient {
+            let error = Error::damaged("the log is shorter than its checkpoint says", log::FILE);
+            return Err(error.at(log.file_offset(extent, 0)));
         }
+        ledger.segments.allocate(extent)?;
     }
     Ok(())
 }
@@ -51,6 +49,7 @@ pub(super) fn replay(ledger: &mut Ledger<'_>, trust: &Trust) -> Result<u64> {
                 break;
             }
             ledger.segments.allocate(next_extent)?;
+            check_log_size(ledger, false)?;
         }
         // Only the record that ends a segment may reach that far.
         let stride = if kind == KIND_NEXT_SEGMENT { 0 } else { stride_of(&record) as usize };
@@ -75,10 +74,12 @@ pub(super) fn replay(ledger: &mut Ledger<'_>, trust: &Trust) -> Result<u64> {
 /// says that the log was synced past the end, or with `is_any` by being there.
 pub(super) fn goes_on(log: &Log, mut extent: u32, is_any: bool) -> Result<bool> {
     let (end, extents) = (log.end(), extents_in_file(log)?);
+    let short_bytes = log.file().size_bytes().doing("reading", log::FILE)?;
     // Payloads can look like headers, so the bytes checksummed are bounded too.
     let (mut start, mut budget_bytes) = (end, 64 * log.segment_bytes());
-    'segments: for _ in 0..extents {
-        let words = log.copy_out(Segment { number: 0, extent, length: u64::MAX }, start)?;
+    'segments: for _ in 0..extents.max(1) {
+        let length = if extents == 0 { short_bytes } else { u64::MAX };
+        let words = log.copy_out(Segment { number: 0, extent, length }, start)?;
         for (at, position) in (0..words.len()).zip((start..).step_by(8)) {
             let bytes = words[at..].as_bytes();
             let Ok((header, _)) = Header::ref_from_prefix(bytes) else { break };

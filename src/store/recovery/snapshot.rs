@@ -201,7 +201,7 @@ impl Snapshot {
             if !saved.is_possible(head.position, head.geometry.transactions) {
                 return Err(damaged(rest));
             }
-            ledger.load(&saved);
+            ledger.load(&saved)?;
             rest = after;
         }
         ledger.segments.set_extents(head.extents)?;

@@ -5,7 +5,7 @@ use std::vec::Vec;
 use crate::Region;
 use crate::os::error::Result;
 use crate::os::shared::{Carver, Part};
-use crate::prepared::{Entry, Table};
+use crate::prepared::{Entry, MAX_GID_BYTES, Table};
 use crate::store::log::Mode;
 
 /// The shared memory of [`Gids`].
@@ -18,7 +18,7 @@ pub(super) struct GidTable {
 impl GidTable {
     pub fn new(carver: &mut Carver, mode: Mode) -> Result<Self> {
         let size_bytes = Table::size(mode.geometry.transactions as _)?;
-        Ok(Self { is_made: carver.state(), bytes: carver.array(size_bytes), mode })
+        Ok(Self { is_made: carver.state(), bytes: carver.far(size_bytes), mode })
     }
 
     /// # Safety
@@ -39,6 +39,9 @@ impl Gids<'_> {
 
     /// Made on first use: most stores never prepare, and should not pay to clear it.
     fn table(&mut self) -> Result<Table<'_>> {
+        if *self.is_made() == 0 {
+            self.0.bytes.grow()?;
+        }
         // SAFETY: as in `is_made`; the part is aligned as a region must be.
         let region =
             unsafe { Region::from_raw(self.0.bytes.first(), self.0.bytes.locked().len())? };
@@ -66,6 +69,10 @@ impl Gids<'_> {
     }
 
     pub fn xid_of(&mut self, gid: &[u8]) -> Result<Option<u64>> {
+        // Asking about a GID that could be one needs no table.
+        if *self.is_made() == 0 && gid.len() <= MAX_GID_BYTES {
+            return Ok(None);
+        }
         Ok(self.table()?.find_gid(gid)?.map(|entry| entry.xid))
     }
 

@@ -91,7 +91,7 @@ pub(super) struct Index {
 impl Index {
     pub fn open(home: &Home, mode: Mode, carver: &mut Carver) -> Result<Self> {
         let first_buckets = mode.geometry.first_buckets as usize;
-        Ok(Self {
+        let index = Self {
             file: home.file(FILE, mode.how_to_open())?,
             // Release 0.1 kept none, and an inspection makes none.
             stamps: home.file_if_there(stamps::FILE, mode.how_to_open())?,
@@ -100,7 +100,12 @@ impl Index {
             mode,
             state: carver.state(),
             trust: carver.state(),
-        })
+        };
+        index
+            .files(0)
+            .filter(|_| !mode.is_read_only)
+            .for_each(|(file, ..)| _ = file.write_in_place());
+        Ok(index)
     }
 
     /// Each file, with its name and its size at so many levels.
@@ -352,9 +357,16 @@ impl Keys<'_> {
     fn set_levels(&mut self, levels: u32) -> Result<()> {
         // From the start, since a copy of the store may have holes where its blocks were reserved.
         for (file, name, size_bytes) in self.index.files(levels) {
-            file.allocate(0, size_bytes).doing("reserving space", name)?;
+            file.reserve(0, size_bytes).doing("reserving space", name)?;
         }
         self.adopt_levels(levels)
+    }
+
+    pub fn claim(&mut self) -> Result<()> {
+        let mut files = self.index.files(self.state.levels).filter(|_| self.state.levels != 0);
+        files.try_for_each(|(file, name, size_bytes)| {
+            file.claim(0, size_bytes).map(drop).doing("reserving space", name)
+        })
     }
 
     fn adopt_levels(&mut self, levels: u32) -> Result<()> {
@@ -377,7 +389,7 @@ impl Keys<'_> {
         let [stamps, index] = survey.levels_in_files;
         match (self.index.mode.is_read_only, stamps == index && doubt.is_none()) {
             (true, _) => self.adopt_levels(survey.levels),
-            (_, true) => self.adopt_levels(index),
+            (_, true) => self.adopt_levels(index).and_then(|()| self.claim()),
             // With no room for the longer file's last level, a rebuild may do without it.
             _ => self.set_levels(stamps.max(index)).or_else(|error| match error.kind() {
                 ErrorKind::Io if stamps != index => {
@@ -415,16 +427,18 @@ impl Keys<'_> {
         })
     }
 
-    /// For the last close, with no chain left: keeps only the first level.
-    pub fn shrink(&mut self) -> Result<()> {
-        self.adopt_levels(1)
+    /// For the last close, with no chain left: keeps only so many levels. With none, the next open
+    /// makes the files afresh.
+    pub fn shrink_to(&mut self, levels: u32) -> Result<()> {
+        self.adopt_levels(levels.min(self.state.levels))
     }
 
     /// Gives back whatever lies beyond the levels in use.
     pub fn trim(&mut self) -> Result<()> {
         let mut files = self.index.files(self.state.levels);
         files.try_for_each(|(file, name, size_bytes)| {
-            file.set_size(size_bytes).doing("shrinking", name)
+            let size_bytes = if self.state.levels == 0 { 0 } else { size_bytes };
+            file.shorten(size_bytes).doing("shrinking", name)
         })
     }
 

@@ -31,7 +31,7 @@ use crate::os::error::{Error, Result};
 use crate::os::home::Home;
 use crate::os::lock::{Held, Mutex};
 use crate::os::presence::Presence;
-use crate::os::shared::{Carver, Part, shareable};
+use crate::os::shared::{Carver, Memory, Part, shareable};
 use crate::store::log::{
     KIND_NEXT_SEGMENT, Log, Placing, Segments, Space, control_record, stride_of,
 };
@@ -105,7 +105,13 @@ pub(crate) struct Books {
     control: Part<Control>,
     releases: Part<Releases>,
     latches: Part<Latches>,
+    pub memory: Arc<Memory>,
+    /// When the mapped files were last claimed, if a copy of them could share their blocks.
+    claimed: Option<AtomicU64>,
 }
+
+/// A backup takes longer than this to fill a disk.
+const CLAIM_NANOSECONDS: u64 = 10_000_000;
 
 impl Books {
     /// Takes the last parts of the shared memory.
@@ -113,27 +119,65 @@ impl Books {
         home: &Home,
         presence: Arc<Presence>,
         log: Log,
-        carver: &mut Carver,
+        mut carver: Carver,
+        is_first: bool,
     ) -> Result<Self> {
         let transactions = log.mode.geometry.transactions as usize;
-        Ok(Self {
+        let books = Self {
             control: carver.state(),
             releases: carver.state(),
             latches: carver.state(),
-            index: Index::open(home, log.mode, carver)?,
-            line: Line::new(carver, transactions),
-            slots: Slots::new(carver, transactions),
-            takings: Takings::new(carver, transactions),
-            gids: GidTable::new(carver, log.mode)?,
-            space: Space::new(carver, transactions),
+            index: Index::open(home, log.mode, &mut carver)?,
+            slots: Slots::new(&mut carver, transactions),
+            line: Line::new(&mut carver, transactions),
+            takings: Takings::new(&mut carver, transactions),
+            gids: GidTable::new(&mut carver, log.mode)?,
+            space: Space::new(&mut carver, transactions),
+            memory: carver.memory(),
+            claimed: None,
             presence,
             log,
-        })
+        };
+        let may_share = carver.finish(is_first)?;
+        // The first process claims the log and the index as it recovers them.
+        let claimed = if is_first { u64::MAX } else { 0 };
+        Ok(Self { claimed: may_share.then(|| claimed.into()), ..books })
+    }
+
+    /// From now on the log and the index are in a state to be claimed again.
+    pub fn start_claiming(&self) {
+        self.claimed
+            .iter()
+            .for_each(|claimed| claimed.store(self.presence.gate.disk.now(), Relaxed));
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Result<Ledger<'_>> {
         self.presence.check_process()?;
+        if let Some(claimed) = &self.claimed {
+            self.claim_again(claimed)?;
+        }
+        self.lock_as_is()
+    }
+
+    /// A backup with reflinks may be taken at any time.
+    #[inline(never)]
+    fn claim_again(&self, claimed: &AtomicU64) -> Result<()> {
+        let (last, now) = (claimed.load(Relaxed), self.presence.gate.disk.now());
+        if last == u64::MAX || now.abs_diff(last) < CLAIM_NANOSECONDS {
+            return Ok(());
+        }
+        self.memory.claim()?;
+        if !self.log.mode.is_read_only {
+            let mut ledger = self.lock_as_is()?;
+            ledger.index.claim().and_then(|()| ledger.segments.claim())?;
+        }
+        claimed.store(now, Relaxed);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn lock_as_is(&self) -> Result<Ledger<'_>> {
         let held = self.control.mutex.lock(&*self.presence)?;
         if held.holder_died {
             self.control.needs_repair.store(1, Relaxed);
@@ -316,6 +360,11 @@ impl<'a> Ledger<'a> {
         Ok(logged.or_else(|| Some((self.table.about(xid)?, Vec::new()))))
     }
 
+    /// The log that cannot be reused until a transaction ends.
+    pub fn log_bytes(&mut self, xid: u64) -> u64 {
+        self.segments.held_bytes(slot_of(xid))
+    }
+
     pub fn xid_of(&mut self, gid: &[u8]) -> Result<Option<u64>> {
         self.gids.xid_of(gid)
     }
@@ -437,7 +486,7 @@ impl Ledger<'_> {
             if slot_of(xid) >= log.mode.geometry.transactions as usize {
                 return Err(damaged("a record names an impossible transaction"));
             }
-            self.occupy(xid);
+            self.occupy(xid)?;
         }
         self.segments.begin(slot_of(xid), position);
         self.segments.hold(extent, slot_of(xid));
@@ -462,11 +511,11 @@ impl Ledger<'_> {
 
     /// In recovery the slot may still hold an aborted transaction that was undone whole, which
     /// leaves no record of its end.
-    fn occupy(&mut self, xid: u64) {
+    fn occupy(&mut self, xid: u64) -> Result<()> {
         if let Some(undone) = self.table.xid_in(slot_of(xid)) {
             self.release(undone);
         }
-        self.table.occupy(xid, 0);
+        self.table.occupy(xid, 0)
     }
 
     #[inline(always)]
@@ -628,8 +677,8 @@ impl Ledger<'_> {
         })
     }
 
-    pub fn load(&mut self, saved: &SavedTransaction) {
-        self.occupy(saved.xid);
+    pub fn load(&mut self, saved: &SavedTransaction) -> Result<()> {
+        self.occupy(saved.xid)?;
         self.segments.begin(slot_of(saved.xid), saved.began);
         for (at, id) in ChainId::all_of(saved.xid).into_iter().enumerate() {
             self.table.load(id, saved.chains[at], saved.promised_bytes[at], saved.marks[at]);
@@ -637,6 +686,7 @@ impl Ledger<'_> {
         if saved.prepare != 0 {
             self.table.decide(saved.xid, Stage::PREPARED, saved.prepare, 0);
         }
+        Ok(())
     }
 
     /// Makes the record at the end of the log take effect again. `is_indexed` says that the index

@@ -149,7 +149,7 @@ impl Transactions {
     }
 
     /// Aborts what the dead have left open, and concludes whatever is over.
-    pub(super) fn tidy(&self) -> Result<()> {
+    pub fn tidy(&self) -> Result<()> {
         let mut ledger = self.lock()?;
         let mut over = ledger.table.check_on_all()?;
         over.retain(|&xid| ledger.table.is_over(xid));

@@ -30,8 +30,15 @@ fn for_each_held(
         let mut position = start;
         while position < start + segment.length {
             let record = match segments.read(position, &guard) {
-                Err(_) if is_lenient => break,
-                record => record?,
+                Ok(record) => record,
+                Err(error) => match segments.stride_of_erased(position, &guard)? {
+                    Some(stride) => {
+                        position += stride;
+                        continue;
+                    }
+                    None if is_lenient => break,
+                    None => return Err(error),
+                },
             };
             visit(&record)?;
             position += stride_of(&record);

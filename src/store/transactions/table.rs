@@ -15,7 +15,7 @@ use super::taken::Taken;
 use crate::os::error::Result;
 use crate::os::lock::Peers;
 use crate::os::presence::{Presence, Signal};
-use crate::os::shared::{Carver, Part, shareable};
+use crate::os::shared::{Carver, Part, Split, near_count, shareable};
 use crate::undo::key_index::Chain;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, IntoBytes)]
@@ -124,8 +124,8 @@ shareable!(atomic Totals);
 pub(super) struct Slots {
     state: Part<State>,
     totals: Part<Totals>,
-    slots: Part<Slot>,
-    posts: Part<Post>,
+    slots: Split<Slot>,
+    posts: Split<Post>,
     chains: Part<Chain>,
     capacity: usize,
 }
@@ -133,13 +133,17 @@ pub(super) struct Slots {
 impl Slots {
     pub fn new(carver: &mut Carver, capacity: usize) -> Self {
         let (state, totals) = (carver.state(), carver.state());
-        let (slots, posts) = (carver.array(capacity), carver.array(capacity));
-        Self { state, totals, slots, posts, chains: carver.array(2 * capacity), capacity }
+        let near = near_count(capacity);
+        let chains = carver.straddling(2 * near, 2 * capacity);
+        let (slots, posts) = (carver.split(near, capacity), carver.split(near, capacity));
+        Self { state, totals, slots, posts, chains, capacity }
     }
 
+    /// The slot has been used.
     #[inline(always)]
     pub fn post(&self, slot: usize) -> &Post {
-        &self.posts.all()[slot]
+        // SAFETY: it is mapped, aligned, valid for any bytes, and atomic.
+        unsafe { &*self.posts.place(slot, 1) }
     }
 
     #[inline(always)]
@@ -159,11 +163,13 @@ impl Slots {
         let (in_use, chain) = (self.state.first().cast(), self.chains.first().wrapping_add(number));
         let slot = ChainId::slot_of_number(number);
         (slot < self.capacity).then_some(())?;
-        let is_in_use = (slot as u64) < read(in_use);
+        if slot as u64 >= read(in_use) {
+            return Some(false);
+        }
         // SAFETY: as above; the slot is within the table.
         let (first, head) =
             unsafe { (read(&raw mut (*chain).first), read(&raw mut (*chain).head)) };
-        Some(is_in_use && Chain { first, head, ..Chain::default() }.holds(position))
+        Some(Chain { first, head, ..Chain::default() }.holds(position))
     }
 
     /// # Safety
@@ -182,23 +188,23 @@ pub(crate) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// The slots that have ever been used.
+    /// `None` unless it has ever been used.
     #[inline(always)]
-    fn slots(&mut self) -> &mut [Slot] {
+    fn slot_at(&mut self, at: usize) -> Option<&mut Slot> {
         // SAFETY: the mutex is held, and `&mut self` allows no second reference.
-        unsafe { &mut self.memory.slots.locked()[..self.state.in_use] }
+        (at < self.state.in_use).then(|| unsafe { &mut *self.memory.slots.place(at, 1) })
     }
 
-    /// Their chains, by number.
+    /// The chains of those slots, by number.
     #[inline(always)]
     pub(super) fn chains(&mut self) -> &mut [Chain] {
-        // SAFETY: as in `slots`.
+        // SAFETY: as in `slot_at`.
         unsafe { &mut self.memory.chains.locked()[..2 * self.state.in_use] }
     }
 
     #[inline(always)]
     fn slot(&mut self, xid: u64) -> &mut Slot {
-        &mut self.slots()[slot_of(xid)]
+        self.slot_at(slot_of(xid)).expect("a transaction has a slot")
     }
 
     #[inline(always)]
@@ -213,14 +219,14 @@ impl<'a> Table<'a> {
 
     #[inline(always)]
     pub fn stage(&mut self, xid: u64) -> Stage {
-        let slot = self.slots().get(slot_of(xid)).filter(|slot| slot.xid == xid);
+        let slot = self.slot_at(slot_of(xid)).filter(|slot| slot.xid == xid);
         slot.map_or(Stage::FREE, |slot| slot.stage)
     }
 
     /// The unfinished transaction in a slot.
     #[inline]
     pub fn xid_in(&mut self, slot: usize) -> Option<u64> {
-        self.slots().get(slot).filter(|slot| slot.stage != Stage::FREE).map(|slot| slot.xid)
+        self.slot_at(slot).filter(|slot| slot.stage != Stage::FREE).map(|slot| slot.xid)
     }
 
     pub fn xids(&mut self) -> std::vec::Vec<u64> {
@@ -282,26 +288,28 @@ impl<'a> Table<'a> {
 
     /// Takes the lowest free slot for this process.
     #[inline]
-    pub(super) fn begin(&mut self) -> Option<u64> {
+    pub(super) fn begin(&mut self) -> Result<Option<u64>> {
         let (lowest, in_use) = (self.state.lowest_free, self.state.in_use);
         let at = (lowest..in_use).find(|&at| self.xid_in(at).is_none()).unwrap_or(in_use);
         let xid = self.next_sequence() << 16 | at as u64;
-        (at < self.memory.capacity).then(|| {
-            self.occupy(xid, self.presence.id());
-            self.slot(xid).began = self.presence.gate.disk.now();
-            self.state.lowest_free = at + 1;
-            xid
-        })
+        if at >= self.memory.capacity {
+            return Ok(None);
+        }
+        self.occupy(xid, self.presence.id())?;
+        self.slot(xid).began = self.presence.gate.disk.now();
+        self.state.lowest_free = at + 1;
+        Ok(Some(xid))
     }
 
     /// Opens a transaction in its slot, which is free and within the table.
     #[inline]
-    pub(super) fn occupy(&mut self, xid: u64, owner: u32) {
+    pub(super) fn occupy(&mut self, xid: u64, owner: u32) -> Result<()> {
         while self.state.in_use <= slot_of(xid) {
             let new = self.state.in_use;
-            // SAFETY: as in `slots`. They are cleared before they are counted, in case of a kill.
+            self.memory.slots.reserve(new + 1)?;
+            // SAFETY: as in `slot_at`. They are cleared before they are counted, in case of a kill.
             unsafe {
-                self.memory.slots.locked()[new] = Slot::default();
+                *self.memory.slots.place(new, 1) = Slot::default();
                 self.memory.chains.locked()[2 * new..][..2].fill(Chain::default());
             }
             fence(Release);
@@ -314,6 +322,7 @@ impl<'a> Table<'a> {
         *self.slot(xid) = Slot { xid, ..Slot::default() };
         compiler_fence(SeqCst);
         self.slot(xid).stage = Stage::OPEN;
+        Ok(())
     }
 
     /// Takes up a checkpoint's chain.
@@ -415,9 +424,8 @@ impl<'a> Table<'a> {
             }
             self.memory.totals.chains[family as usize].store(count as u32, Release);
         }
-        let live = self.slots().iter().filter(|slot| slot.stage != Stage::FREE);
-        live.flat_map(|slot| &slot.undoing)
-            .fold(0, |sum, each| sum.saturating_add(each.promised_bytes))
+        let ids = self.xids().into_iter().flat_map(ChainId::all_of);
+        ids.fold(0, |sum, id| sum.saturating_add(self.undoing(id).promised_bytes))
     }
 
     /// Whether a live process has this place at a post. Takes it back from a dead one.

@@ -52,7 +52,7 @@ pub(super) struct Line {
 
 impl Line {
     pub fn new(carver: &mut Carver, transactions: usize) -> Self {
-        Self { count: carver.state(), waits: carver.array(transactions) }
+        Self { count: carver.state(), waits: carver.far(transactions) }
     }
 
     #[inline(always)]
@@ -124,12 +124,21 @@ impl Waits<'_> {
     }
 
     /// Puts `xid` in line for a key, where it keeps any place that it had.
-    pub fn join(&mut self, table: &mut Table<'_>, xid: u64, key: u64, family: Family) {
+    pub fn join(
+        &mut self,
+        table: &mut Table<'_>,
+        xid: u64,
+        key: u64,
+        family: Family,
+    ) -> Result<()> {
         if self.of(xid).is_none() {
+            self.0.waits.grow()?;
             self.retain(|waiter| table.stage(waiter) == Stage::OPEN);
             let count = self.all().len();
             // SAFETY: as in `all`.
-            let Some(free) = (unsafe { self.0.waits.locked() }).get_mut(count) else { return };
+            let Some(free) = (unsafe { self.0.waits.locked() }).get_mut(count) else {
+                return Ok(());
+            };
             *free = Wait { xid, key, family: family as u8, ..Wait::default() };
             self.0.count.0.store(count + 1, Release);
         }
@@ -139,6 +148,7 @@ impl Waits<'_> {
             }
             (wait.key, wait.family, wait.blocker, wait.may_pass) = (key, family as u8, 0, 0);
         }
+        Ok(())
     }
 
     /// Says that `xid` is about to sleep on `blocker`, and gives the token for that one's signal.

@@ -53,10 +53,10 @@ impl Writer {
     #[inline]
     pub fn begin(transactions: &Arc<Transactions>) -> Result<Self> {
         transactions.log.check_writable()?;
-        let mut xid = transactions.lock()?.table.begin();
+        let mut xid = transactions.lock()?.table.begin()?;
         if xid.is_none() {
             transactions.tidy()?;
-            xid = transactions.lock()?.table.begin();
+            xid = transactions.lock()?.table.begin()?;
         }
         let full = || {
             let most = transactions.log.mode.geometry.transactions;
@@ -309,7 +309,7 @@ impl Writer {
             ));
         }
         self.is_in_line = true;
-        waits.join(table, xid, *key, *family);
+        waits.join(table, xid, *key, *family)?;
         let mut token = 0;
         for &other in owners.iter().chain(&ahead) {
             token = waits.sleep_on(table, xid, other, is_in_line);
@@ -344,7 +344,7 @@ impl Writer {
                     if is_free
                         && ledger.waits.ahead(&mut ledger.table, self.xid, key, family)?.is_none()
                     {
-                        ledger.waits.join(&mut ledger.table, self.xid, key, family);
+                        ledger.waits.join(&mut ledger.table, self.xid, key, family)?;
                         self.is_in_line = true;
                         return Ok(());
                     }
