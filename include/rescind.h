@@ -1632,6 +1632,14 @@ rescind_status rescind_store_open(const char *root,
                                   rescind_store **store);
 
 /**
+ * Removes from the store's files the bytes of every transaction that has committed or been wholly
+ * undone, and gives back the log that they took. Others may go on working meanwhile. It takes a
+ * checkpoint, unless no transaction has ended since the last call. The last close does the same.
+ * Errors: RESCIND_ERR_NOT_READY if a stopped process holds it up for five seconds.
+ */
+rescind_status rescind_store_erase(const rescind_store *store);
+
+/**
  * Finishes the queued tasks, stops the worker and frees the handle, whatever it returns. It does not
  * wait for a drain. No other call on the store may be running.
  */
@@ -1941,6 +1949,10 @@ typedef struct {
    */
   char program[16];
   char label[208];
+  /**
+   * The log that cannot be reused until it ends: every segment in which it has a record.
+   */
+  uint64_t log_bytes;
 } rescind_details;
 
 /**
