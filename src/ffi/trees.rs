@@ -107,6 +107,16 @@ pub unsafe extern "C" fn rescind_transaction_stage_file(
     })
 }
 
+/// Declares the files that the transaction creates or replaces from now on wholly its own: a
+/// rollback deletes them whoever has written to them, where it would otherwise keep them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_transaction_own_new_files(
+    transaction: *mut rescind_transaction,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointer.
+    run(|| unsafe { Ok(rescind_transaction::get_mut(transaction)?.own_new_files()?) })
+}
+
 /// `rescind_store_drain`, but moves other programs' files out of undo's way, and keeps them.
 /// Errors: RESCIND_ERR_UNRESTORED if an inverse still fails, as when the file to restore is gone.
 #[unsafe(no_mangle)]

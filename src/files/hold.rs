@@ -11,7 +11,7 @@ use std::string::String;
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::inventory::{self, TOUCHED, UNDONE};
+use super::inventory::{self, LIST, TOUCHED, UNDONE};
 use super::kept;
 use super::paths::directories::{Directories, Directory};
 use super::records::inverse::Place;
@@ -138,11 +138,11 @@ impl Hold {
         self.names_used = self.names_used.max(LOOSE);
     }
 
-    /// Notes that the transaction itself changes a file, after it has published a tree. If the note
-    /// is lost, a rollback only keeps that file needlessly.
-    pub fn note_touched(&self, root: &Root, inode: u64) {
-        let Some(hold) = &self.directory else { return };
-        let _ = SideFile::at(root, hold.fd, TOUCHED).append(&inode.to_le_bytes());
+    /// Notes that the transaction itself changes a file, after it has published a tree. The note
+    /// is not synced: after a power cut, any file may be such a one.
+    pub fn note_touched(&self, root: &Root, inode: u64) -> Io<()> {
+        let Some(hold) = &self.directory else { return Ok(()) };
+        SideFile::at(root, hold.fd, TOUCHED).append(&inode.to_le_bytes())
     }
 
     /// Takes back at once the space that a truncation has freed, for its undo to use. If another
@@ -173,8 +173,19 @@ impl Hold {
             let _ = delete(root, root.home.0, name.as_bytes());
         }
         if self.names_used > LOOSE {
-            let _ = empty_directory(root, xid, true, |dir, name| delete(root, dir, name));
+            let _ = empty_directory(root, xid, true, |dir, name| discard(root, xid, dir, name));
         }
+    }
+}
+
+/// Deletes what is held, but for what was moved into a stage.
+fn discard(root: &Root, xid: u64, dir: Fd, name: &[u8]) -> Io<()> {
+    match root.disk.change(dir, name, Change::Unlink) {
+        Err(Errno::ISDIR) => match inventory::rescue(root, xid, (dir, name)) {
+            Err(error) if !error.is(Errno::NOENT) => Err(Errno::BUSY),
+            _ => delete(root, dir, name),
+        },
+        removed => if_there(removed).map(drop),
     }
 }
 
@@ -229,7 +240,7 @@ fn clear(root: &Root, xid: u64, has_committed: bool, with_trees: bool) -> bool {
     let Ok(mark) = if_there(root.disk.stat(home, distrusted.as_bytes())) else { return false };
     let dispose = |dir, name: &[u8]| match mark.is_some() && !has_committed {
         true => kept::keep_nameless(root, xid, dir, name),
-        false if with_trees => delete(root, dir, name),
+        false if with_trees => discard(root, xid, dir, name),
         false => root.disk.change(dir, name, Change::Unlink),
     };
     let is_gone = |removed| if_there(removed).is_ok();
@@ -250,18 +261,20 @@ fn empty_directory(
     dispose: impl Fn(Fd, &[u8]) -> Io<()>,
 ) -> Io<()> {
     let (hold, mut side_files) = (directory(root, xid)?, Vec::new());
+    let mut is_clear = true;
     root.disk.list(hold.fd, b"", &mut |held| {
         crate::os::patience::working(1);
-        if held.iter().all(u8::is_ascii_digit) {
-            // One that stays makes the last call fail.
-            let _ = dispose(hold.fd, held);
-        } else {
+        if !held.iter().all(u8::is_ascii_digit) {
             side_files.push(held.to_vec());
+        } else if if_there(dispose(hold.fd, held)).is_err() {
+            // It makes the last call fail, and may need its inventory.
+            is_clear = false;
         }
         true
     })?;
     let trees: Vec<_> = side_files.extract_if(.., |name| name.ends_with(UNDONE)).collect();
     if trees.is_empty() || (with_trees && inventory::sift_all(root, xid, hold.fd, &trees).is_ok()) {
+        side_files.retain(|name| is_clear || !name.ends_with(LIST));
         side_files.iter().for_each(|name| _ = root.disk.change(hold.fd, name, Change::Unlink));
     }
     root.disk.change(root.home.0, directory_name(xid).as_bytes(), Change::RemoveDirectory)

@@ -13,11 +13,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 
 use super::kept::{self, Keeper};
+use super::paths::resolve::MAX_PATH_BYTES;
 use super::records::place::is_plain;
 use super::root::Root;
 use super::side_file::SideFile;
 use super::walk::{Visit, open_up, walk};
-use crate::os::disk::{Change, Errno, Fd, FileType, Stat, if_there};
+use crate::os::disk::{Change, Errno, Fd, FileType, Open, Stat, if_there};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 use crate::os::memory;
@@ -100,6 +101,46 @@ pub(crate) fn take(root: &Root, (hold, name): (Fd, &[u8]), path: &[u8]) -> Resul
     Ok(())
 }
 
+/// Says of a new directory in the hold that it is staged for `path`, and gives its birth time.
+pub(crate) fn begin(root: &Root, (hold, name): (Fd, &[u8]), path: &[u8]) -> Result<u64> {
+    let top = root.disk.stat(hold, name).map_err(failed)?;
+    write(root, (hold, name), path, [top.inode, top.born], &[]).map(|_| top.born)
+}
+
+/// What is older than its tree was moved or linked in, and this may be its last name.
+fn was_moved_in(stat: &Stat, top: &Stat) -> bool {
+    stat.born < top.born && (stat.file_type == FileType::Directory || stat.links == 1)
+}
+
+/// If a name in the hold is that of a tree which was never published, keeps what was moved into it.
+pub(crate) fn rescue(root: &Root, xid: u64, (hold, name): (Fd, &[u8])) -> Result<()> {
+    let (list, mut bytes) = ([name, LIST].concat(), [0; size_of::<Head>() + MAX_PATH_BYTES]);
+    let file = SideFile::at(root, hold, &list).open(Open::Read).map_err(failed)?;
+    let count = file.read(0, &mut bytes).map_err(failed)?;
+    let top = root.disk.stat(hold, name).map_err(failed)?;
+    let path = match Head::read_from_prefix(&bytes[..count]) {
+        Ok((head, _)) if ![[top.inode, top.born], [0; 2]].contains(&head.top) => return Ok(()),
+        Ok((head, rest)) => rest.get(..head.path_bytes as usize).filter(|path| is_plain(path)),
+        Err(_) => None,
+    };
+    let (mut keeper, mut outcome) = (Keeper::new(root, xid), Ok(()));
+    let walked = walk(root, (hold, name), |visit| {
+        let stat = root.disk.stat(visit.dir, visit.name)?;
+        if !visit.is_leaving && was_moved_in(&stat, &top) && outcome.is_ok() {
+            // A power cut may have taken the tree's path.
+            let path = [path.unwrap_or(b"staged"), visit.path].concat();
+            let kept = keeper.keep((visit.dir, visit.name), &path, &[Vec::new()]);
+            outcome = kept.and_then(|keeping| root.sync_directory(keeping.fd));
+            return Ok(false);
+        }
+        let is_directory = stat.file_type == FileType::Directory;
+        Ok(is_directory.then(|| open_up(root, visit, &stat)).is_some())
+    });
+    outcome.and(
+        walked.or_else(|errno| if errno == Errno::ACCESS { Ok(()) } else { Err(failed(errno)) }),
+    )
+}
+
 /// Writes the inventory of a directory that began empty.
 pub(crate) fn write_empty(root: &Root, tree: (Fd, &[u8]), path: &[u8]) -> Result<File> {
     write(root, tree, path, [0; 2], &[])
@@ -164,13 +205,13 @@ fn sift(root: &Root, xid: u64, (hold, name): (Fd, &[u8]), touched: &BTreeSet<u64
     let is_copy = inventory.top != [top.inode, top.born];
     let is_as_it_was = |visit: &Visit<'_>, stat: &Stat| {
         let now = Entry::of(visit.path, stat);
-        // What is older than the tree was moved or linked in, and this may be its last name.
-        let is_last_name = stat.file_type == FileType::Directory || stat.links == 1;
-        let was_moved_in = !is_copy && stat.born < top.born && is_last_name;
-        inventory.find(now.look).filter(|_| !was_moved_in).is_some_and(|then| {
-            let is_unchanged = [0, stat.changed].contains(&then.changed);
-            is_copy || then.inode == now.inode && (is_unchanged || touched.contains(&now.inode))
-        })
+        inventory.find(now.look).filter(|_| is_copy || !was_moved_in(stat, &top)).is_some_and(
+            |then| {
+                let is_unchanged = [0, stat.changed].contains(&then.changed)
+                    || top.born < root.store.writes().losses().of_anyone;
+                is_copy || then.inode == now.inode && (is_unchanged || touched.contains(&now.inode))
+            },
+        )
     };
     let mut theirs: Vec<Vec<u8>> = Vec::new();
     let mut sort_out = |visit: &Visit<'_>| {

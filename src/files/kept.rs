@@ -17,9 +17,10 @@ use super::paths::directories::{Directories, Directory};
 use super::records::place::{Place, is_plain};
 use super::root::Root;
 use super::side_file::SideFile;
-use crate::os::disk::{Change, Errno, Fd, Io, Open};
+use crate::os::disk::{Change, Errno, Fd, Io, Open, Stat, if_there};
 use crate::os::error::{DIRECTORY, Doing, Error, Result, own_path};
-use crate::os::memory;
+use crate::os::file::File;
+use crate::os::{memory, patience};
 
 const PREFIX: &str = "abandoned-";
 const NOTES: &str = "kept";
@@ -83,6 +84,32 @@ impl<'r> Keeper<'r> {
             return moved.map(|()| parent).map_err(failed);
         }
         Err(failed(Errno::EXIST))
+    }
+
+    /// Keeps a copy of a file, with its holes, durably.
+    pub fn keep_copy(&mut self, (dir, name): (Fd, &[u8]), path: &[u8], stat: &Stat) -> Result<()> {
+        const NAME: &[u8] = b"copy";
+        let (root, disk) = (self.root, &self.root.disk);
+        let hold = root.own_directory(&format!("hold-{}", self.xid)).map_err(failed)?;
+        let mut buffer = memory::filled(0, 1 << 16)?;
+        let mut copy = || -> Io<File> {
+            if_there(disk.change(hold.fd, NAME, Change::Unlink))?;
+            let from = File::open(disk, dir, name, Open::Read)?;
+            let (to, mut offset) = (File::open(disk, hold.fd, NAME, Open::Create)?, 0);
+            while let Some((start, end)) = disk.next_data(from.fd, offset)? {
+                let length = buffer.len().min((end - start) as usize);
+                let count = from.read(start, &mut buffer[..length])?;
+                to.write(start, &buffer[..count])?;
+                offset = start + length as u64;
+                patience::working(1);
+            }
+            to.set_size(from.size_bytes()?)?;
+            disk.change(to.fd, b"", Change::Mode(stat.mode & 0o777))?;
+            disk.change(to.fd, b"", Change::Modified(stat.modified)).map(|()| to)
+        };
+        let copied = copy().inspect_err(|_| _ = disk.change(hold.fd, NAME, Change::Unlink));
+        root.sync(copied.map_err(failed)?.fd)?;
+        root.sync_directory(self.keep((hold.fd, NAME), path, &[Vec::new()])?.fd)
     }
 
     /// Notes a file that is about to lie in `.rescind` itself, and gives its name there.

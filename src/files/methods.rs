@@ -69,6 +69,12 @@ impl Transaction {
         })
     }
 
+    /// Declares the files that it creates or replaces from now on wholly its own: a rollback deletes
+    /// them whoever has written to them, where it would otherwise [keep](Store::kept) them.
+    pub fn own_new_files(&mut self) -> Result<()> {
+        self.work_on_files(true, |work| Ok(_ = work.session.own_files.get_or_insert_default()))
+    }
+
     /// Makes a file that must not exist, with exactly this mode, or [`DEFAULT_MODE`](super::DEFAULT_MODE).
     pub fn create(&mut self, path: impl AsRef<Path>, data: &[u8], mode: u32) -> Result<()> {
         self.apply(&[Operation::Create { path: path.as_ref(), data, mode }])

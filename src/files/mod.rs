@@ -25,10 +25,12 @@
 //! goes on.
 
 mod copies;
+mod evidence;
 mod hold;
 mod inventory;
 mod kept;
 mod methods;
+mod nested;
 mod operations;
 pub mod pages;
 mod paths;

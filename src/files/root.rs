@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
 use super::pages::descriptor::Descriptors;
@@ -22,7 +22,9 @@ pub(crate) struct Root {
     pub born: u64,
     pub descriptors: Descriptors,
     pub held: AllHeld,
-    is_overlay: bool,
+    pub is_overlay: bool,
+    /// A sync of the whole file system has failed. The lock is held during each.
+    pub has_failed_in_bulk: Mutex<bool>,
     /// Absolute, with its links unresolved: callers build paths from this one too.
     path_as_given: Vec<u8>,
 }
@@ -37,6 +39,7 @@ impl Root {
             born: store.born()?,
             descriptors: Descriptors::default(),
             held: AllHeld::default(),
+            has_failed_in_bulk: Mutex::new(false),
             is_overlay: disk.is_overlay(home.fd).doing("reading", "")?,
             path_as_given: std::path::absolute(path)
                 .unwrap_or_default()

@@ -28,7 +28,25 @@ struct Level {
 /// returns the first. An entry that has gone meanwhile is no failure.
 pub(crate) fn walk(
     root: &Root,
+    top: (Fd, &[u8]),
+    visit: impl FnMut(&Visit<'_>) -> Io<bool>,
+) -> Io<()> {
+    walk_some(root, top, false, visit)
+}
+
+/// The same, but it need not visit what is no directory.
+pub(crate) fn walk_directories(
+    root: &Root,
+    top: (Fd, &[u8]),
+    visit: impl FnMut(&Visit<'_>) -> Io<bool>,
+) -> Io<()> {
+    walk_some(root, top, true, visit)
+}
+
+fn walk_some(
+    root: &Root,
     (home, top): (Fd, &[u8]),
+    skips_files: bool,
     mut visit: impl FnMut(&Visit<'_>) -> Io<bool>,
 ) -> Io<()> {
     let (mut levels, mut current, mut path) = (Vec::<Level>::new(), None::<File>, Vec::new());
@@ -38,7 +56,8 @@ pub(crate) fn walk(
         let dir = current.as_ref().map_or(home, |directory| directory.fd);
         let name = levels.last().map_or(top, |level| &path[level.path_bytes + 1..]);
         let entered = visit(&Visit { dir, name, path: &path, is_leaving }).and_then(|enters| {
-            (enters && !is_leaving).then(|| enter(root, dir, name, path.len())).transpose()
+            let enter = || enter(root, (dir, name), path.len(), skips_files);
+            (enters && !is_leaving).then(enter).transpose()
         });
         match entered {
             Ok(Some((directory, level))) => {
@@ -64,17 +83,26 @@ pub(crate) fn walk(
     }
 }
 
-fn enter(root: &Root, dir: Fd, name: &[u8], path_bytes: usize) -> Io<(File, Level)> {
+fn enter(
+    root: &Root,
+    (dir, name): (Fd, &[u8]),
+    path_bytes: usize,
+    skips_files: bool,
+) -> Io<(File, Level)> {
     let directory = File::open(&root.disk, dir, name, Open::Lookup)?;
     let (stat, mut names, mut has_room) = (root.disk.stat(directory.fd, b"")?, Vec::new(), true);
     if stat.mount != root.home.1.mount {
         return Err(Errno::BUSY);
     }
-    root.disk.list(directory.fd, b"", &mut |name| {
+    let mut add = |name: &[u8]| {
         has_room = memory::grow(&mut names, name.len() + 1).is_ok();
         names.extend([0].iter().chain(name).filter(|_| has_room));
         has_room
-    })?;
+    };
+    match skips_files {
+        true => _ = root.disk.subdirectories(directory.fd)?.iter().all(|name| add(name)),
+        false => root.disk.list(directory.fd, b"", &mut add)?,
+    }
     let level = Level { names, path_bytes, inode: stat.inode };
     has_room.then_some((directory, level)).ok_or(Errno::NOMEM)
 }

@@ -98,6 +98,7 @@ impl Disk for AsOwner {
         punch(fd: Fd, offset: u64, size_bytes: u64) -> ();
         stat(dir: Fd, name: &[u8]) -> Stat;
         list(dir: Fd, name: &[u8], visit: &mut dyn FnMut(&[u8]) -> bool) -> ();
+        subdirectories(dir: Fd) -> Vec<Vec<u8>>;
         read_link(dir: Fd, name: &[u8]) -> Vec<u8>;
         xattr(dir: Fd, name: &[u8], attribute: Option<&[u8]>) -> Vec<u8>;
         check_writable(dir: Fd, name: &[u8]) -> ();
@@ -121,6 +122,7 @@ impl Disk for AsOwner {
         mount_beneath(dir: Fd, name: &[u8]) -> Io<Option<Vec<u8>>>;
         is_overlay(fd: Fd) -> Io<bool>;
         now() -> u64;
+        now_exactly() -> u64;
         process() -> (u32, Vec<u8>);
         boot() -> Boot;
         random() -> Io<u64>;

@@ -174,6 +174,8 @@ pub trait Disk: Send + Sync {
     fn generation(&self, dir: Fd, name: &[u8]) -> u64;
     /// Calls `visit` with each name, until it returns false.
     fn list(&self, dir: Fd, name: &[u8], visit: &mut dyn FnMut(&[u8]) -> bool) -> Io<()>;
+    /// The names in a directory, but for some or all of those that are no directory.
+    fn subdirectories(&self, dir: Fd) -> Io<Vec<Vec<u8>>>;
     /// The path, from a directory, of some mount point beneath it.
     fn mount_beneath(&self, dir: Fd, name: &[u8]) -> Io<Option<Vec<u8>>>;
     fn read_link(&self, dir: Fd, name: &[u8]) -> Io<Vec<u8>>;
@@ -187,6 +189,8 @@ pub trait Disk: Send + Sync {
 
     /// Nanoseconds since 1970, to a tick.
     fn now(&self) -> u64;
+    /// The same, and no earlier than any time that a file has just been given.
+    fn now_exactly(&self) -> u64;
     /// This process's id, and its name as `ps` shows it.
     fn process(&self) -> (u32, Vec<u8>);
     fn user(&self) -> u32;

@@ -94,6 +94,18 @@ fn unescaped(field: &[u8]) -> Vec<u8> {
     bytes
 }
 
+fn nanoseconds(time: fs::Timespec) -> u64 {
+    (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec as u64)
+}
+
+fn entries(dir: Fd, name: &[u8]) -> Io<impl Iterator<Item = Io<fs::DirEntry>>> {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let name = if name.is_empty() { b"." } else { name };
+    let is_dots = |entry: &fs::DirEntry| matches!(entry.file_name().to_bytes(), b"." | b"..");
+    let all = fs::Dir::new(fs::openat(borrow(dir), name, flags, Mode::empty())?)?;
+    Ok(all.filter(move |entry| !entry.as_ref().is_ok_and(is_dots)))
+}
+
 /// When the machine started, to the nanosecond. The coarse clocks tick together, so it is exact.
 fn boot_time() -> u64 {
     loop {
@@ -102,10 +114,7 @@ fn boot_time() -> u64 {
                 .map(clock_gettime);
         if before == after {
             // A machine with no clock of its own starts at the same time on every boot: 0.
-            let start = now - before;
-            return (start.tv_sec as u64)
-                .wrapping_mul(1_000_000_000)
-                .wrapping_add(start.tv_nsec as u64);
+            return nanoseconds(now - before);
         }
     }
 }
@@ -294,16 +303,20 @@ impl Disk for Linux {
     }
 
     fn list(&self, dir: Fd, name: &[u8], visit: &mut dyn FnMut(&[u8]) -> bool) -> Io<()> {
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let name = if name.is_empty() { b"." } else { name };
-        for entry in fs::Dir::new(fs::openat(borrow(dir), name, flags, Mode::empty())?)? {
-            match entry?.file_name().to_bytes() {
-                b"." | b".." => {}
-                name if !visit(name) => break,
-                _ => {}
+        for entry in entries(dir, name)? {
+            if !visit(entry?.file_name().to_bytes()) {
+                break;
             }
         }
         Ok(())
+    }
+
+    fn subdirectories(&self, dir: Fd) -> Io<Vec<Vec<u8>>> {
+        let may_be = |entry: &fs::DirEntry| {
+            matches!(entry.file_type(), fs::FileType::Directory | fs::FileType::Unknown)
+        };
+        let found = entries(dir, b"")?.filter(|entry| entry.as_ref().map_or(true, may_be));
+        found.map(|entry| Ok(entry?.file_name().to_bytes().to_vec())).collect()
     }
 
     fn mount_beneath(&self, dir: Fd, name: &[u8]) -> Io<Option<Vec<u8>>> {
@@ -392,8 +405,11 @@ impl Disk for Linux {
 
     /// It makes no system call.
     fn now(&self) -> u64 {
-        let now = clock_gettime(ClockId::RealtimeCoarse);
-        (now.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec as u64)
+        nanoseconds(clock_gettime(ClockId::RealtimeCoarse))
+    }
+
+    fn now_exactly(&self) -> u64 {
+        nanoseconds(clock_gettime(ClockId::Realtime))
     }
 
     fn process(&self) -> (u32, Vec<u8>) {

@@ -23,6 +23,8 @@ pub(crate) const FILE: &str = "shared";
 /// Address space for the largest store. Only what is in use takes disk or memory.
 const MAPPED_BYTES: usize = 40 << 20;
 const STATES_END: usize = 7 << 10;
+/// The near area's room for the times of writes.
+pub(crate) const WRITES_BYTES: usize = 3 << 10;
 
 /// How many of so many transactions have their places in the near area.
 pub(crate) fn near_count(transactions: usize) -> usize {
@@ -122,7 +124,7 @@ impl Carver {
         let base = NonNull::new(base).expect("a mapping has an address");
         let (ends, grown_bytes) = Default::default();
         // The processes' names; a table of keys and the first segments; the first transactions.
-        let near_end = (33 << 10) + 5 * transactions.next_power_of_two();
+        let near_end = (33 << 10) + WRITES_BYTES + 5 * transactions.next_power_of_two();
         let near_end = (near_end + 272 * near_count(transactions)).next_multiple_of(64);
         Ok(Self {
             memory: Arc::new(Memory { base, ends, grown_bytes, file }),

@@ -12,10 +12,11 @@ use super::tasks::Queue;
 pub(crate) use super::tasks::{Drain, Progress};
 pub(crate) use super::transactions::{
     Appended, Blocked, FIRST_FILE_KIND, Family, Lease, Leasing, Need, Owner, Reader, Stage, Writer,
+    Writes,
 };
 use super::transactions::{ChainId, Transactions};
 use crate::ErrorKind;
-use crate::os::disk::{Fd, Reach};
+use crate::os::disk::{Errno, Fd, Io, Reach};
 use crate::os::error::{Doing, Error, Result};
 use crate::os::home::Home;
 use crate::os::locked;
@@ -142,6 +143,20 @@ impl Face {
     /// A failure stops the store, as one of its own would.
     pub fn sync(&self, fd: Fd, reach: Reach) -> Result<()> {
         self.transactions.log.sync(fd, reach)
+    }
+
+    /// A failure stops nothing, until it is passed to [`fail_sync`](Self::fail_sync).
+    pub fn try_to_sync(&self, fd: Fd, reach: Reach) -> Io<()> {
+        self.transactions.log.try_to_sync(fd, reach)
+    }
+
+    /// Stops the store, since a change may never reach the disk.
+    pub fn fail_sync(&self, errno: Errno) -> Error {
+        self.transactions.log.fail_sync(errno)
+    }
+
+    pub fn writes(&self) -> &Writes {
+        &self.transactions.writes
     }
 
     /// Runs `work` while no other caller does, and no process opens or closes the store.

@@ -7,6 +7,7 @@ mod bystander;
 mod damage;
 mod disk;
 mod host;
+mod intruder;
 mod model;
 mod operation;
 mod outsider;
@@ -226,6 +227,7 @@ fn run_seeds(seeds: impl Iterator<Item = u64>) {
     let (mut runs, mut crashes, mut failures) = (0, 0, 0);
     for seed in seeds {
         let world = Script::random(seed).run();
+        crashes += intruder::run(seed).0;
         if seed.is_multiple_of(4) {
             writers::run(seed);
             crashes += pages::run(seed / 4, seed.is_multiple_of(32)) as u64;

@@ -49,9 +49,10 @@ impl Root {
             if name != b".rescind" && name != host::FILE {
                 let (path, inode) = (format!("{prefix}{}", name.escape_ascii()), machine.inode(id));
                 let (file_type, mut attributes) = (inode.file_type, inode.attributes().clone());
-                if file_type != FileType::Regular {
-                    attributes.modified = (0, 0);
-                }
+                // The model knows only in which step a file was written.
+                let seconds =
+                    if file_type == FileType::Regular { attributes.modified.0 } else { 0 };
+                (attributes.modified, attributes.changed) = ((seconds, 0), 0);
                 self.nodes.insert(
                     id,
                     Node { file_type, attributes, bytes: inode.contents.bytes().to_vec() },

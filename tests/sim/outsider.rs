@@ -40,3 +40,55 @@ pub fn read(sim: &Sim, path: &Path) -> Option<Vec<u8>> {
     });
     read.ok()
 }
+
+/// What it may do to a path. A `u8` is the one byte that it writes.
+#[derive(Clone, Copy, Debug)]
+pub enum Deed<'a> {
+    Edit(u64, u8),
+    Append(u8),
+    Truncate(u64),
+    /// As `cp` or `cp -p` would put a backup over it.
+    Restore {
+        mark: u8,
+        keeps_time: bool,
+    },
+    /// With a new file.
+    Replace(u8),
+    Remove,
+    Move(&'a Path),
+    Link(&'a Path),
+}
+
+pub fn intrude(sim: &Sim, path: &Path, deed: Deed<'_>) -> Io<()> {
+    in_parent(sim, path, |disk, dir, name| {
+        let edit = |how, work: &dyn Fn(Fd) -> Io<()>| {
+            let file = disk.open(dir, name, how)?;
+            (work(file), disk.close(file)).0
+        };
+        let elsewhere =
+            |to, change| in_parent(sim, to, |disk, at, new| disk.change(at, new, change));
+        match deed {
+            Deed::Edit(offset, mark) => {
+                edit(Open::Write, &|file| disk.write(file, offset, &[mark]))
+            }
+            Deed::Append(mark) => edit(Open::Write, &|file| {
+                disk.write(file, disk.stat(file, b"")?.size_bytes, &[mark])
+            }),
+            Deed::Truncate(size_bytes) => {
+                edit(Open::Write, &|file| disk.set_size(file, size_bytes))
+            }
+            Deed::Restore { mark, keeps_time } => edit(Open::Write, &|file| {
+                disk.set_size(file, 0).and_then(|()| disk.write(file, 3, &[mark]))?;
+                let old = Change::Modified((0, mark.into()));
+                if keeps_time { disk.change(file, b"", old) } else { Ok(()) }
+            }),
+            Deed::Replace(mark) => {
+                let _ = disk.change(dir, name, Change::Unlink);
+                edit(Open::Create, &|file| disk.write(file, 0, &[mark]))
+            }
+            Deed::Remove => disk.change(dir, name, Change::Unlink),
+            Deed::Move(to) => elsewhere(to, Change::MoveFrom(dir, name)),
+            Deed::Link(to) => elsewhere(to, Change::LinkTo(dir, name)),
+        }
+    })
+}

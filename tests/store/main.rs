@@ -10,6 +10,7 @@ mod leftovers;
 mod limits;
 #[path = "../sim/operation.rs"]
 mod operation;
+mod others;
 mod pages;
 mod place;
 mod scenarios;

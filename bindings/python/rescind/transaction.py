@@ -8,7 +8,6 @@ import io
 import math
 import os
 import pathlib
-import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -43,6 +42,7 @@ _set_timeout = function("transaction_set_timeout", c_void_p, c_uint64)
 _set_label = function("transaction_set_label", c_void_p, c_char_p)
 _stage = function("transaction_stage", c_void_p, c_char_p, c_char_p, c_size_t)
 _stage_file = function("transaction_stage_file", c_void_p, c_char_p, c_char_p, c_size_t)
+_own_new_files = function("transaction_own_new_files", c_void_p)
 _apply = function("transaction_apply", c_void_p, POINTER(RawOperation), c_size_t)
 _savepoint = function("transaction_savepoint", c_void_p, POINTER(c_uint64))
 _rollback_to = function("transaction_rollback_to", c_void_p, c_uint64)
@@ -65,6 +65,10 @@ def _milliseconds(timeout: float) -> int:
     if not timeout >= 0:
         raise ValueError("timeout must be 0 or more seconds")
     return math.ceil(min(timeout * 1000, 2**63))
+
+
+def _is_dotted(path: bytes) -> bool:
+    return os.path.basename(path.rstrip(b"/")) in (b".", b"..")
 
 
 class Transaction(Operations[None]):
@@ -171,24 +175,20 @@ class Transaction(Operations[None]):
         After an exception in the block, `path` is as it was.
         """
         staged = self._stage(_stage, path)
-        with self._filling(staged, path, lambda: shutil.rmtree(staged)):
-            yield staged
+        yield staged
+        self._do(publishing(staged, path))
 
     @contextlib.contextmanager
     def replacing(self, path: Path) -> Iterator[BinaryIO]:
         """`replace`, streamed: gives a real, empty file, which becomes `path` as the block ends."""
         staged = self._stage(_stage_file, path)
-        with self._filling(staged, path, staged.unlink), open(staged, "r+b") as file:
-            yield file
-
-    @contextlib.contextmanager
-    def _filling(self, staged: Path, path: Path, discard: Callable[[], None]) -> Iterator[None]:
         try:
-            yield
+            with open(staged, "r+b") as file:
+                yield file
         except Exception:
             # Only to give the space back early: what is left goes when the transaction ends.
-            with contextlib.suppress(OSError, RecursionError):
-                discard()
+            with contextlib.suppress(OSError):
+                staged.unlink()
             raise
         self._do(publishing(staged, path))
 
@@ -197,6 +197,10 @@ class Transaction(Operations[None]):
         staged = ctypes.create_string_buffer(len(self._root.path) + 64)
         check(self._handle.call(call, c_string(path), staged, len(staged)), lambda _: (path,))
         return pathlib.Path(os.fsdecode(staged.value))
+
+    def own_new_files(self) -> None:
+        """From now on, a rollback deletes new and replaced files whoever has written to them."""
+        check(self._handle.call(_own_new_files))
 
     def read_bytes(self, path: Path) -> bytes:
         """Reads a file, which no other transaction can then change, or make, until this ends."""
@@ -210,21 +214,35 @@ class Transaction(Operations[None]):
     def makedirs(self, path: Path, mode: int = 0o755, exist_ok: bool = False) -> None:
         """Like `os.makedirs`: `mode` is for the last directory."""
         with self._all_or_nothing():
-            missing = [os.fsencode(path)]
-            while missing:
-                is_last = len(missing) == 1
+            levels = [os.fsencode(path)]
+            while (parent := os.path.dirname(levels[-1].rstrip(b"/"))).strip(b"/"):
+                levels.append(parent)
+
+            def make(target: Operations[None], level: int) -> None:
+                target.mkdir(levels[level] if level else path, 0o777 if level else mode)
+
+            # The levels below `missing` lack a parent, and those from `there` up exist.
+            missing, there, level = 0, len(levels), 0
+            while missing < there:
                 try:
-                    self.mkdir(path if is_last else missing[-1], mode if is_last else 0o777)
+                    make(self, level)
                 except FileNotFoundError:
-                    parent = os.path.dirname(missing[-1].rstrip(b"/"))
-                    if not parent or os.path.islink(self._root.settled(parent, follow=False)):
+                    if level + 1 == there:
                         raise
-                    missing.append(parent)
-                    continue
+                    missing = level + 1
                 except FileExistsError:
-                    if is_last and not (exist_ok and os.path.isdir(self._root.settled(path))):
+                    if not level and not (exist_ok and os.path.isdir(self._root.settled(path))):
                         raise
-                missing.pop()
+                    # Another transaction may have made it since its child was tried.
+                    missing, there = (0 if missing == level else missing), level
+                else:
+                    missing, there = 0, level
+                    # One batch follows the path once. A dot names a directory that is there.
+                    with self.batch() as batch:
+                        while there and not _is_dotted(levels[there - 1]):
+                            there -= 1
+                            make(batch, there)
+                level = (missing + there) // 2
 
     def open(
         self,

@@ -21,11 +21,13 @@ pub(crate) fn run(work: &mut Work<'_>, operations: &[Operation<'_>]) -> Result<(
     let mut round = Round::new(operations.len() == 1);
     let added = operations.iter().enumerate().try_for_each(|(index, operation)| {
         patience::working(1 + (operation.data_bytes() >> 16));
+        work.session.last_made.take_if(|_| !matches!(operation, Operation::Mkdir { .. }));
         let added = add_operation(work, &mut round, operation, index);
         work.writer.leave_line();
         added.map_err(|error| error.in_operation(index))?;
         round.finish_if_full(work)
     });
+    work.session.last_made = None;
     let done = added.and_then(|()| round.finish(work));
     done.map_err(|error| match error.operation().and_then(|index| operations.get(index)) {
         Some(operation) => error.in_file(operation.path().as_os_str().as_bytes()),
@@ -115,6 +117,10 @@ fn add<'a>(
                         .for_each(|new| new.keep());
                 }
                 if logged? && !plan.is_preliminary {
+                    // So that a row of nested directories takes time in proportion to its length.
+                    if let Some(Operation::Mkdir { .. }) = operation {
+                        work.session.last_made = plan.touched.pop();
+                    }
                     return Ok(());
                 }
                 if plan.is_preliminary {

@@ -2,7 +2,7 @@
 
 use super::planner::Guard;
 use super::round::{Round, Work};
-use crate::files::paths::resolve::{Found, Stop, resolve};
+use crate::files::paths::resolve::{Found, Purpose, Stop, resolve};
 use crate::files::undo::undoer;
 use crate::os::error::Result;
 
@@ -39,6 +39,7 @@ impl Work<'_> {
     pub fn resolve(&mut self, path: &[u8]) -> Result<Found, Stop> {
         let mut guard = Guard { site: self.site, writer: self.writer, round: &Round::new(true) };
         let check = &mut |key| guard.check(key).map(drop);
-        resolve(self.site.root, &mut self.session.directories, path, true, check)
+        let directories = &mut self.session.directories;
+        resolve(self.site.root, directories, (path, true), Purpose::Change(None), check)
     }
 }

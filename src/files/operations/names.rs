@@ -15,10 +15,13 @@ use super::planner::{Planner, irreversible};
 use super::step::{Action, Keys, Step, Then, move_error};
 use super::values::{check_mode, creation_mode};
 use crate::ErrorKind;
+use crate::files::evidence::rough_size;
 use crate::files::hold::Unlogged;
+use crate::files::nested;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Ending, Found, Stop, check_text, outside};
 use crate::files::records::inverse::{Inverse, Likeness, Place};
+use crate::files::records::payload::STAMPED;
 use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Fd, FileType, Io, Open, Stat};
 use crate::os::error::{Error, Result};
@@ -115,7 +118,8 @@ impl<'a> Planner<'_, '_, 'a> {
         self.moves(
             smallvec![found.name_key(), key],
             Inverse::Move([link.held.place(), found.place()], identity),
-        );
+        )
+        .flags = STAMPED;
         self.plan.link = Some(link);
         self.plan.touched.extend([source, found]);
         Ok(())
@@ -205,6 +209,7 @@ impl<'a> Planner<'_, '_, 'a> {
     pub fn ready_to_hold(&mut self, found: Found) -> Result<Option<Found>, Stop> {
         self.guard.exclude_others(keys::inode(self.root, &found.existing()?))?;
         self.check_mounts(&found)?;
+        nested::refuse_beneath(self.root, &found)?;
         self.ready_to_move(found, Ok(()))
     }
 
@@ -221,7 +226,8 @@ impl<'a> Planner<'_, '_, 'a> {
         self.moves(
             smallvec![found.name_key(), key],
             Inverse::Move([found.place(), held.place()], identity),
-        );
+        )
+        .flags = rough_size(found.existing()?.size_bytes);
         self.plan.touched.push(found);
         Ok(())
     }

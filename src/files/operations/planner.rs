@@ -16,7 +16,7 @@ use crate::ErrorKind;
 use crate::files::copies::origin::Site;
 use crate::files::hold::{Held, Unlogged};
 use crate::files::paths::keys;
-use crate::files::paths::resolve::{Found, Stop, resolve};
+use crate::files::paths::resolve::{Found, Purpose, Stop, resolve};
 use crate::files::records::inverse::Identity;
 use crate::files::root::Root;
 use crate::os::disk::{FileType, Privileges, Stat};
@@ -31,7 +31,8 @@ pub(super) struct Staged<'r> {
     pub file: Unlogged<'r>,
     pub identity: Identity,
     pub key: u64,
-    pub fingerprint: u32,
+    /// For its record.
+    pub evidence: u32,
     /// 0 unless it replaces a file.
     pub contents_hash: u64,
     pub built_for: (u64, Option<Stat>),
@@ -134,11 +135,11 @@ impl Planner<'_, '_, '_> {
     pub fn resolve(&mut self, path: &Path, follow: bool) -> Result<Found, Stop> {
         let (path, guard) =
             (path.as_os_str().as_bytes(), &mut |key| self.guard.check(key).map(drop));
-        resolve(self.root, &mut self.session.directories, path, follow, guard).map_err(|stop| {
-            match stop {
-                Stop::Failed(error) => Stop::Failed(error.in_file(path)),
-                other => other,
-            }
+        let Session { directories, last_made, .. } = &mut *self.session;
+        let purpose = Purpose::Change(last_made.as_ref());
+        resolve(self.root, directories, (path, follow), purpose, guard).map_err(|stop| match stop {
+            Stop::Failed(error) => Stop::Failed(error.in_file(path)),
+            other => other,
         })
     }
 
@@ -158,7 +159,7 @@ impl Planner<'_, '_, '_> {
         }
         // Wherever it is now, it may have come from such a tree.
         if stat.file_type != FileType::Directory && !self.session.published.keys.is_empty() {
-            self.session.hold.note_touched(root, stat.inode);
+            self.session.hold.note_touched(root, stat.inode)?;
         }
         Ok((Identity::of(&*root.disk, found.parent.fd, found.name(), &stat), key))
     }

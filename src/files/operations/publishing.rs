@@ -14,12 +14,13 @@ use super::session::Staging;
 use super::staging::{ACCESS_ACL, attributes_to_keep, make_in_hold, take_after};
 use super::step::{Action, Keys, Step, move_error};
 use crate::ErrorKind;
+use crate::files::evidence::{Stamp, fingerprint, nanoseconds};
 use crate::files::inventory;
 use crate::files::kept::to_path;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Ending, Found, Stop, outside};
 use crate::files::records::inverse::{Identity, Inverse, Likeness};
-use crate::files::records::payload;
+use crate::files::records::payload::{ANYONES, MOVED_IN};
 use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Fd, FileType, Io, Stat};
 use crate::os::error::{Error, Result};
@@ -100,8 +101,11 @@ impl Planner<'_, '_, '_> {
             }
             None => Inverse::Move(places, identity),
         };
-        let is_file_in_tree = !staging.is_directory && self.session.is_in_published_tree(&found);
-        let flags = if is_file_in_tree { payload::fingerprint(&stat) } else { 0 };
+        let flags = match staging.is_directory {
+            true => ANYONES,
+            false if stat.born < staging.born && stat.links == 1 => MOVED_IN,
+            false => self.session.evidence_for(key, fingerprint(&stat)),
+        };
         self.plan.step = Some(Step { flags, ..Step::new(keys, inverse, Action::Move) });
         self.plan.is_preliminary = staging.last_mode.is_some();
         self.plan.touched.push(found);
@@ -124,7 +128,7 @@ impl Planner<'_, '_, '_> {
         if !nudged.is_ok_and(|now| now.modified != old.modified) {
             return Ok(());
         }
-        self.session.unsynced.add(root, dir, name, &old)?;
+        self.session.unsynced.add(root, &found.parent, name, &old)?;
         self.session.unsynced.sync(root)?;
         Err(Stop::Round)
     }
@@ -190,6 +194,7 @@ impl Work<'_> {
         let held = self.session.new_held_tree(root, self.writer.xid())?;
         let (disk, hold, name) = (&root.disk, held.directory.fd, held.name());
         disk.change(hold, name, Change::MoveFrom(found.parent.fd, scratch)).map_err(move_error)?;
+        let born = inventory::begin(root, (hold, name), &found.path)?;
         // Or a power cut could leave it under its scratch name, and full.
         self.session.unsynced.add_directory(root, &found.parent)?;
         self.session.unsynced.sync(root)?;
@@ -197,23 +202,23 @@ impl Work<'_> {
         let modes =
             old.map(|old| take_after_directory(root, &found, &old, (hold, name))).transpose();
         let modes = modes.map_err(|errno| Error::io(errno, ""))?;
-        Ok(Staging { held, target: found.path, is_directory: true, modes, last_mode: None })
+        Ok(Staging { held, target: found.path, is_directory: true, born, modes, last_mode: None })
     }
 
     /// Makes an empty file in the hold, which takes after the one that it will replace.
     pub fn hold_file(&mut self, found: Found) -> Result<Staging> {
         let root = self.site.root;
         let (disk, held) = (&root.disk, self.session.new_held(root, self.writer.xid())?);
+        let file = make_in_hold(root, &found, &held, 0o666).map_err(move_error)?;
+        let new @ Stat { born, .. } = disk.stat(file.fd, b"").map_err(move_error)?;
         let build = || -> Io<Option<(u32, u32)>> {
-            let file = make_in_hold(root, &found, &held, 0o666)?;
             let Some(old) = found.stat else { return Ok(None) };
-            let (attributes, new) = (attributes_to_keep(root, &found)?, disk.stat(file.fd, b"")?);
-            take_after(root, &old, &attributes, &file, &new)?;
+            take_after(root, &old, &attributes_to_keep(root, &found)?, &file, &new)?;
             let given = old.mode & !SETID | 0o600;
             disk.change(file.fd, b"", Change::Mode(given)).map(|()| Some((given, old.mode)))
         };
         let modes = build().map_err(move_error)?;
-        Ok(Staging { held, target: found.path, is_directory: false, modes, last_mode: None })
+        Ok(Staging { held, target: found.path, is_directory: false, born, modes, last_mode: None })
     }
 
     /// Remembers what was staged, and gives its absolute path.
@@ -253,6 +258,10 @@ impl Work<'_> {
         {
             (staging.last_mode, mode) = (Some(mode), mode | 0o700);
         }
+        // So does a time.
+        if !staging.is_directory && nanoseconds(stat.modified) == stat.changed {
+            Stamp::of(root, self.writer.xid()).put((hold, name), &stat).map_err(failed)?;
+        }
         let unsynced = &mut self.session.unsynced;
         if mode != stat.mode {
             disk.change(hold, name, Change::Mode(mode)).map_err(failed)?;
@@ -260,9 +269,9 @@ impl Work<'_> {
         if staging.is_directory {
             refuse_mounts(root, hold, name)?;
             inventory::take(root, (hold, name), &staging.target)?;
-            unsynced.add_file_system(root);
+            unsynced.add_tree(root, &staging.held.path)?;
         } else {
-            unsynced.add(root, hold, name, &stat)?;
+            unsynced.add(root, &staging.held.directory, name, &stat)?;
         }
         unsynced.sync(root)?;
         Ok(Identity::of(&**disk, hold, name, &stat))

@@ -12,11 +12,14 @@ use super::session::Session;
 use super::step::{Action, Step, move_error, stretch_bytes};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
+use crate::files::evidence::{self, Stamp, rough_size};
 use crate::files::hold;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::Found;
 use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
-use crate::files::records::payload::{self, FINGERPRINT, HAS_BALLAST, IN_STAGED_TREE};
+use crate::files::records::payload::{
+    self, ANYONES, EVIDENCE, HAS_BALLAST, IN_STAGED_TREE, STAMPED,
+};
 use crate::files::undo::{restore, undoer};
 use crate::os::disk::{Change, Open};
 use crate::os::error::Result;
@@ -126,11 +129,22 @@ impl<'a> Round<'a> {
         // Undoing what lies beneath a directory may need the mode that it had just then.
         let only_after =
             inverse.is_about_directory().then(|| work.writer.head(Family::Files)).transpose()?;
+        let stamp = Stamp::of(work.site.root, work.writer.xid());
         let covers = |older: &Record<'_>| match (inverse, payload::decode(older)) {
             (Inverse::Value(value), Ok(covering)) => {
-                // A file with a fingerprint must get it back, or it would pass for another's work.
+                let time_of = |inverse: Inverse<'_>| inverse.contents().map(|old| old.modified);
+                // Undo must find the time that shows whether another program has written.
+                let keeps_evidence = match older.offset() & EVIDENCE {
+                    _ if value.contents.is_none() => true,
+                    0 | ANYONES => true,
+                    STAMPED => {
+                        step.stat.is_some_and(|stat| stamp.is_on(&stat))
+                            || time_of(covering) == time_of(inverse)
+                    }
+                    _ => false,
+                };
                 only_after.is_none_or(|head| head == older.position())
-                    && (value.contents.is_none() || older.offset() & FINGERPRINT == 0)
+                    && keeps_evidence
                     && value.is_covered_by(&covering)
             }
             _ => false,
@@ -294,6 +308,7 @@ impl Work<'_> {
                 &mut self.session.directories,
                 &mut self.session.unsynced,
                 &inverse,
+                self.writer.xid(),
             ) {
                 self.writer.doom();
                 return Err(error
@@ -305,17 +320,19 @@ impl Work<'_> {
 
     fn change(&mut self, step: &mut Step<'_>) -> Result<()> {
         let (root, disk) = (self.site.root, &self.site.root.disk);
-        match step.action {
-            Action::Write(offset, data) => {
-                disk.write(self.open(step, Open::Write)?.fd, offset, data).map_err(move_error)?
-            }
-            Action::Truncate(size_bytes) => {
-                disk.set_size(self.open(step, Open::Write)?.fd, size_bytes).map_err(move_error)?;
-                if step.freed_bytes != 0 {
-                    self.session.hold.add_ballast(root, self.writer.xid(), step.freed_bytes);
-                }
-            }
-            Action::Change(_) | Action::Move | Action::Nothing => {}
+        if let (Action::Write(..) | Action::Truncate(_), Some(stat)) = (step.action, step.stat) {
+            let (file, xid) = (self.open(step, Open::Write)?, self.writer.xid());
+            let write = || match step.action {
+                Action::Write(offset, data) => file.write(offset, data),
+                Action::Truncate(size_bytes) => file.set_size(size_bytes).inspect(|()| {
+                    if step.freed_bytes != 0 {
+                        self.session.hold.add_ballast(root, xid, step.freed_bytes);
+                    }
+                }),
+                _ => Ok(()),
+            };
+            let stamp = |_| Stamp::of(root, xid).put((file.fd, b""), &stat).map(drop);
+            evidence::writing(root, &stat, write, stamp).map_err(move_error)?;
         }
         let (inverse, unsynced) = (step.inverse()?, &mut self.session.unsynced);
         let (parent, name) =
@@ -339,7 +356,7 @@ impl Work<'_> {
         }
         unsynced.has_names |= root.is_power && inverse.needs_order();
         match &step.stat {
-            Some(stat) => unsynced.add(root, parent.fd, name, stat),
+            Some(stat) => unsynced.add(root, &parent, name, stat),
             // A new file's move is durable with the directory that it went to, and leaves nothing.
             None if matches!(inverse, Inverse::Move(..)) && parent.is_own() => Ok(()),
             None => unsynced.add_directory(root, &parent),
@@ -364,6 +381,7 @@ impl Work<'_> {
             Inverse::Move([from, to], identity),
             Action::Move,
         );
-        Ok(Some(Step { operation: step.operation, flags: step.flags, ..next }))
+        let size = if identity.is_new { 0 } else { rough_size(stat.size_bytes) };
+        Ok(Some(Step { operation: step.operation, flags: step.flags | size, ..next }))
     }
 }

@@ -7,6 +7,7 @@ use std::vec::Vec;
 use crate::files::hold::{Held, Hold};
 use crate::files::paths::directories::Directories;
 use crate::files::paths::resolve::Found;
+use crate::files::records::payload::ANYONES;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
 use crate::os::error::{DIRECTORY, Result};
@@ -17,6 +18,7 @@ pub(crate) struct Staging {
     /// The path that it is to have, from the root.
     pub target: Vec<u8>,
     pub is_directory: bool,
+    pub born: u64,
     /// The mode that lets it be filled, and the old one's, which it gets unless another is chosen.
     pub modes: Option<(u32, u32)>,
     /// A mode that can be set only after the move.
@@ -60,6 +62,10 @@ pub(crate) struct Session {
     /// By absolute path.
     pub staged: BTreeMap<PathBuf, Staging>,
     pub published: Published,
+    /// The keys of the new files that are the transaction's whoever writes to them, once it asks.
+    pub own_files: Option<BTreeSet<u64>>,
+    /// Where the batch's last operation made a directory. It has a share in all above that.
+    pub last_made: Option<Found>,
     scratch_names: u64,
 }
 
@@ -71,6 +77,11 @@ impl Session {
     pub fn new_held_tree(&mut self, root: &Root, xid: u64) -> Result<Held> {
         self.hold.skip_loose_names();
         self.new_held(root, xid)
+    }
+
+    /// For the record that places a new file, what will show that another program has written to it.
+    pub fn evidence_for(&mut self, key: u64, evidence: u32) -> u32 {
+        self.own_files.as_mut().map_or(evidence, |own| (own.insert(key), ANYONES).1)
     }
 
     pub fn is_in_published_tree(&self, found: &Found) -> bool {

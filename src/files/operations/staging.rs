@@ -7,11 +7,12 @@ use super::operation::Operation;
 use super::planner::{Attributes, Planner, Staged};
 use super::step::{Action, Keys, Step, move_error};
 use super::values::{CAPABILITIES, creation_mode};
+use crate::files::evidence::{Stamp, fingerprint};
 use crate::files::hold::{Held, Unlogged};
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Found, Stop};
 use crate::files::records::inverse::{Identity, Inverse, Likeness};
-use crate::files::records::payload;
+use crate::files::records::payload::{self, ANYONES, EVIDENCE, STAMPED};
 use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Io, Open, Stat};
 use crate::os::error::Result;
@@ -106,14 +107,14 @@ impl<'r> Planner<'_, 'r, '_> {
                 )
             },
         );
-        let flags = if is_in_tree { staged.fingerprint } else { 0 };
+        let flags = self.session.evidence_for(staged.key, staged.evidence);
         self.plan.step = Some(Step { flags, ..Step::new(keys, inverse, Action::Move) });
         self.plan.staged = Some(staged);
         self.plan.touched.push(found);
         Ok(())
     }
 
-    /// Whether the transaction made this file, and has done nothing to it but give it this name.
+    /// Whether the transaction made this file, and nothing has happened to it but getting this name.
     fn was_just_placed(&self, found: &Found, key: u64) -> Result<bool> {
         let (store, xid) = (&self.root.store, self.guard.writer.xid());
         let is_own = |key| store.owner(key, Some(xid)).map(|owner| owner.is_some());
@@ -125,7 +126,14 @@ impl<'r> Planner<'_, 'r, '_> {
         let newest = store.reader(xid).on_key(key, Family::Files, false, &mut buffer)?;
         let Some(newest) = newest else { return Ok(false) };
         let inverse = payload::decode(&newest)?;
-        let is_this = |placed: &Identity| found.stat.is_some_and(|stat| placed.may_be(&stat));
+        let is_unchanged = |stat: &Stat| match newest.offset() & EVIDENCE {
+            ANYONES => true,
+            STAMPED => Stamp::of(self.root, xid).is_on(stat),
+            logged => logged == fingerprint(stat),
+        };
+        let is_this = |placed: &Identity| {
+            found.stat.is_some_and(|stat| placed.may_be(&stat) && is_unchanged(&stat))
+        };
         Ok(inverse.placed().is_some_and(is_this) && inverse.path() == found.path)
     }
 
@@ -151,29 +159,33 @@ impl<'r> Planner<'_, 'r, '_> {
             found.stat.map(|stat| stat.mode)
         };
         let (root, file) = (self.root, Unlogged::new(self.root, self.new_held()?));
-        let (disk, hold, name) = (&root.disk, file.held.directory.fd, file.held.name());
+        let (disk, name) = (&root.disk, file.held.name());
         let releases = root.store.releases();
         let attributes = match attributes_to_keep(self.root, &found) {
             // Another transaction has just moved it, which planning again will find.
             Err(Errno::NOENT) if disk.stat(found.parent.fd, found.name()).is_err() => return Ok(()),
             attributes => attributes.map_err(move_error)?,
         };
+        let stamp = Stamp::of(root, self.guard.writer.xid());
         let build = || -> Io<(Identity, Stat)> {
             let file = make_in_hold(root, &found, &file.held, mode.map_or(0o666, |_| 0o600))?;
             disk.write(file.fd, 0, data)?;
-            let stat = disk.stat(file.fd, b"")?;
+            // Or another program's write within the clock's tick would not show.
+            let stat = stamp.put((file.fd, b""), &disk.stat(file.fd, b"")?)?;
             found.stat.map_or(Ok(()), |old| take_after(root, &old, &attributes, &file, &stat))?;
             mode.map_or(Ok(()), |mode| disk.change(file.fd, b"", Change::Mode(mode)))?;
             Ok((Identity::of(&**disk, file.fd, b"", &stat), stat))
         };
         let (mut identity, stat) = build().map_err(move_error)?;
         identity.is_new = true;
-        self.session.unsynced.add(root, hold, name, &stat)?;
+        self.session.unsynced.add(root, &file.held.directory, name, &stat)?;
+        // An empty file is there to be written, which then needs no record.
+        let awaits_writes = data.is_empty() && found.stat.is_none() && stamp.fits(&stat);
         self.plan.staged = Some(Staged {
             file,
             identity,
             key: keys::inode(root, &stat),
-            fingerprint: payload::fingerprint(&stat),
+            evidence: if awaits_writes { STAMPED } else { fingerprint(&stat) },
             contents_hash: found.stat.map_or(0, |_| xxh3_64(data)),
             built_for: (found.parent.key, found.stat),
             attributes,

@@ -9,8 +9,10 @@ use super::operation::DEFAULT_MODE;
 use super::planner::{Planner, irreversible};
 use super::step::{Action, Step, stretch_bytes};
 use crate::ErrorKind;
+use crate::files::evidence::Stamp;
 use crate::files::paths::resolve::{Found, Stop, outside};
 use crate::files::records::inverse::{Contents, Inverse, Value};
+use crate::files::records::payload::STAMPED;
 use crate::files::root::Root;
 use crate::os::disk::{Change, Errno, Fd, FileType, Io, Open};
 use crate::os::error::Error;
@@ -216,7 +218,11 @@ impl<'a> Planner<'_, '_, 'a> {
                 bytes,
             }),
         };
+        let is_stamped = value.contents.is_some()
+            && Stamp::of(self.root, self.guard.writer.xid()).fits(&stat)
+            && !self.session.own_files.as_ref().is_some_and(|own| own.contains(&key));
         let step = Step {
+            flags: if is_stamped { STAMPED } else { 0 },
             stat: Some(stat),
             is_needed: false,
             ..Step::new(smallvec![key], Inverse::Value(value), action)

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::descriptor::Descriptor;
 use super::record::{Guard, SECTOR_BYTES, Shape, Token};
 use crate::ErrorKind;
+use crate::files::evidence::{Doubt, nanoseconds};
 use crate::files::paths::keys;
 use crate::files::root::Root;
-use crate::os::disk::{Errno, Reach};
+use crate::os::disk::{Errno, Io, Reach};
 use crate::os::error::{Error, Result};
 
 pub(crate) fn failed(errno: Errno) -> Error {
@@ -150,7 +151,7 @@ impl PagedFile {
     pub fn write(&self, root: &Root, token: &Token, offset: u64, bytes: &[u8]) -> Result<()> {
         let file = self.descriptor.file();
         let Some(guard) = self.shape.guard.filter(|guard| offset < guard.end() as u64) else {
-            return file.write_back(offset, bytes).map_err(failed);
+            return self.noting(root, || file.write_back(offset, bytes));
         };
         let (offset, end) = (offset as usize, offset as usize + bytes.len());
         let (_latch, mut whole) = (root.store.latch(self.key)?, std::vec![0; end.max(guard.end())]);
@@ -167,12 +168,46 @@ impl PagedFile {
     pub fn set_size(&self, root: &Root, token: &Token, size_bytes: u64) -> Result<()> {
         let file = self.descriptor.file();
         match self.shape.guard.filter(|_| size_bytes == 0) {
-            None => file.set_size(size_bytes).map_err(failed),
+            None => self.noting(root, || file.set_size(size_bytes)),
             Some(guard) => {
                 self.write(root, token, 0, &[0; SECTOR_BYTES][..guard.end()])?;
                 file.set_size(guard.end() as u64).map_err(failed)
             }
         }
+    }
+
+    /// With no guard, only the time of a write says whose it is.
+    fn noting(&self, root: &Root, write: impl FnOnce() -> Io<()>) -> Result<()> {
+        if self.shape.guard.is_some() {
+            return write().map_err(failed);
+        }
+        let writes = root.store.writes();
+        let (underway, written) = (writes.begin(self.key, root.disk.now()), write());
+        writes.note_pages(self.key, &*root.disk);
+        underway.end();
+        written.map_err(failed)
+    }
+
+    /// The token of a new share, if it has no guard: its time, and the earliest that it can come to have.
+    pub fn times(&self, root: &Root) -> Result<Token> {
+        let now = root.disk.now();
+        let stat = root.disk.stat(self.descriptor.fd(), b"").map_err(failed)?;
+        root.store.writes().note_pages(self.key, &*root.disk);
+        let time = nanoseconds(stat.modified);
+        Ok(zerocopy::transmute!([time, time.min(now).max(1)]))
+    }
+
+    /// Whether another program has written to a file with no guard, since the store last did.
+    pub fn is_overwritten(&self, doubt: Doubt<'_>, token: &Token) -> Result<bool> {
+        let (root, [first, earliest]): (_, [u64; 2]) = (doubt.root, zerocopy::transmute!(*token));
+        // Release 0.2 noted no times.
+        if self.shape.guard.is_some() || earliest == 0 {
+            return Ok(false);
+        }
+        let stat = root.disk.stat(self.descriptor.fd(), b"").map_err(failed)?;
+        let (time, latest) = (nanoseconds(stat.modified), root.store.writes().latest(self.key));
+        let is_own = time == first || (earliest..=latest).contains(&time);
+        Ok(!(is_own || stat.changed <= latest || time < doubt.copied()))
     }
 
     pub fn sync(&self, root: &Root) -> Result<()> {

@@ -15,7 +15,7 @@ pub const GUARD_MARK: [u8; 4] = *b"rscd";
 /// A write within this much of a file's start is never torn.
 pub(crate) const SECTOR_BYTES: usize = 512;
 
-/// Says whose undo a guarded file is waiting for. All zeros for a file that has no guard.
+/// Says whose undo a guarded file is waiting for. A file with no guard has two times instead.
 pub(crate) type Token = [u8; GUARD_BYTES - GUARD_MARK.len()];
 
 /// Where in a file's first 511 bytes to keep a mark for as long as the file is unfit for other

@@ -9,6 +9,7 @@ use super::aside;
 use super::file::PagedFile;
 use super::record::{Paged, Token};
 use crate::files::copies::origin::Site;
+use crate::files::evidence::Doubt;
 use crate::files::paths::keys;
 use crate::files::records::inverse::Inverse;
 use crate::files::records::payload;
@@ -67,7 +68,13 @@ pub(crate) fn survey(site: Site<'_>, file: &PagedFile) -> Result<Survey> {
                     .map_or(stage == Stage::OPEN && !owner.is_aborted, |token| {
                         token == paged.token
                     });
-                let is_stale = is_share && !is_current && file.shape.guard.is_some();
+                let doubt = Doubt { root: site.root, is_copy: paged.file_key != file.key };
+                let is_stale = is_share
+                    && paged.shape == file.shape
+                    && match file.shape.guard {
+                        Some(_) => !is_current,
+                        None => owner.is_aborted && file.is_overwritten(doubt, &paged.token)?,
+                    };
                 if paged.shape != file.shape || is_stale || is_set_aside {
                     survey.obstacle.get_or_insert((owner, key));
                 } else if is_share {

@@ -11,6 +11,7 @@ use super::record::{Paged, Part, Token};
 use super::stakes;
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
+use crate::files::evidence::{Doubt, overwritten};
 use crate::files::paths::directories::Directories;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
@@ -62,13 +63,14 @@ enum Target {
 pub(crate) struct PageUndo(Option<((u64, Token), Target)>);
 
 impl PageUndo {
+    /// There is `doubt` to weigh only once the transaction has aborted.
     pub fn restore(
         &mut self,
         site: Site<'_>,
         directories: &mut Directories,
         unsynced: &mut Unsynced,
         (paged, is_first_on_key): (&Paged<'_>, bool),
-        is_aborted: bool,
+        doubt: Option<Doubt<'_>>,
     ) -> Result<()> {
         let (root, whose, token) = (site.root, (paged.file_key, paged.token), &paged.token);
         if matches!(paged.part, Part::Share) {
@@ -76,7 +78,12 @@ impl PageUndo {
         }
         let mut target = match self.0.take().filter(|last| last.0 == whose) {
             Some((_, target)) => target,
-            None => find(root, directories, unsynced, paged)?,
+            None => match (find(root, directories, unsynced, paged)?, doubt) {
+                (Target::File(file), Some(doubt)) if file.is_overwritten(doubt, token)? => {
+                    return Err(overwritten());
+                }
+                (target, _) => target,
+            },
         };
         // A page's later images may be of writes that never left memory.
         let is_telling = is_first_on_key || !matches!(paged.part, Part::Image(_));
@@ -87,7 +94,8 @@ impl PageUndo {
             (Target::Aside(aside), _) => {
                 let kept = aside.keep(paged).and_then(|()| root.disk.stat(aside.0.fd, b""));
                 let name = aside::name_for(token);
-                unsynced.add(root, root.home.0, name.as_bytes(), &kept.map_err(not_set_aside)?)
+                let home = directories.home(root);
+                unsynced.add(root, &home, name.as_bytes(), &kept.map_err(not_set_aside)?)
             }
             (Target::File(file) | Target::Unguarded(file), Part::Duty) => {
                 if stakes::lift_if_last(site, file, token)? {
@@ -102,7 +110,7 @@ impl PageUndo {
             // After an abort pages are settled in any order, and a size on the way could cut one off.
             (Target::File(file), Part::Size { before_bytes, base_bytes }) => {
                 unsynced.add_paged(root, &file.descriptor);
-                file.set_size(root, token, if is_aborted { base_bytes } else { before_bytes })
+                file.set_size(root, token, if doubt.is_some() { base_bytes } else { before_bytes })
             }
             _ => Ok(()),
         }

@@ -8,31 +8,58 @@ use std::sync::Arc;
 use std::vec::Vec;
 
 use smallvec::smallvec;
-use zerocopy::IntoBytes;
 
 use super::changes::{Changes, Size};
-use super::file::{check_guarded_size, failed};
+use super::file::{PagedFile, check_guarded_size, failed};
 use super::opening::{open_found, orphan, paged_otherwise, take_back};
 use super::record::{Image, Part, Shape, Token};
 use super::stakes;
 use crate::files::operations::round::Work;
-use crate::files::paths::resolve::Stop;
+use crate::files::paths::keys;
+use crate::files::paths::resolve::{Found, Stop};
+use crate::files::records::inverse::{Contents, Inverse, Value};
+use crate::files::records::payload;
 use crate::files::undo::undoer;
+use crate::os::disk::Stat;
 use crate::os::error::Result;
 use crate::os::{memory, patience};
 use crate::store::face::{Blocked, Family, Owner};
+use crate::undo::NewRecord;
 
 /// How many of the following pages are settled with one that costs two syncs.
 const NEIGHBOURS: u64 = 255;
 
-fn new_token(work: &Work<'_>, shape: Shape) -> Result<Token> {
-    let mut token = Token::default();
-    if shape.guard.is_some() {
-        // A copy of the root has the same salt and the same xids.
-        let random = work.site.root.disk.random().map_err(failed)?;
-        token.copy_from_slice([random, work.writer.xid() ^ work.site.root.store.salt()].as_bytes());
+fn new_token(work: &Work<'_>) -> Result<Token> {
+    // A copy of the root has the same salt and the same xids.
+    let random = work.site.root.disk.random().map_err(failed)?;
+    Ok(zerocopy::transmute!([random, work.writer.xid() ^ work.site.root.store.salt()]))
+}
+
+/// If the transaction has just made or written the file, its undo will look for the time that it
+/// left, and writing pages changes that. So this logs it. False if the plan is out of date.
+fn keep_time(work: &mut Work<'_>, found: &Found, file: &PagedFile) -> Result<bool> {
+    let (root, xid, mut buffer) = (work.site.root, work.writer.xid(), Vec::new());
+    let Some(stat) = found.stat else { return Ok(true) };
+    if root.store.owner(file.key, Some(xid))?.is_none() {
+        return Ok(true);
     }
-    Ok(token)
+    let shared = work.writer.newest(keys::share(file.key, xid), Family::Files)?;
+    let newest = root.store.reader(xid).on_key(file.key, Family::Files, false, &mut buffer)?;
+    let may_set_time =
+        stat.uid == root.disk.user() || root.disk.privileges().map_err(failed)?.over_all_files;
+    let Some(newest) = newest.filter(|newest| newest.position() > shared && may_set_time) else {
+        return Ok(true);
+    };
+    if let Inverse::Lock(..) = payload::decode(&newest)? {
+        return Ok(true);
+    }
+    let Stat { mode, size_bytes, modified, .. } = stat;
+    let contents = Some(Contents { size_bytes, modified, offset: 0, hole_bytes: 0, bytes: &[] });
+    let (place, identity) = (found.place(), file.descriptor.identity);
+    let value = Value { place, identity, mode, owner: None, xattr: None, contents };
+    let (kind, payload) = Inverse::Value(value).encode();
+    let record = NewRecord { kind, flags: 0, offset: 0, keys: &[file.key], payload: &payload };
+    Ok(work.writer.append_watched(record, Some(&[]), |_| false)?.is_some())
 }
 
 /// Takes a share in the file at a path.
@@ -48,6 +75,7 @@ pub(super) fn share(work: &mut Work<'_>, given: &Arc<[u8]>, shape: Shape) -> Res
             // An overlay gives a file a new identity when it is opened to write.
             if !found.stat.is_some_and(|stat| file.descriptor.identity.may_be(&stat))
                 || !work.share_ancestors(&found)?
+                || !keep_time(work, &found, &file)?
             {
                 return Ok(None);
             }
@@ -72,16 +100,17 @@ pub(super) fn share(work: &mut Work<'_>, given: &Arc<[u8]>, shape: Shape) -> Res
                 }
                 (None, None) => {}
             }
+            let token = match (shape.guard, survey.raised.or(survey.promised)) {
+                (None, _) => file.times(root)?,
+                (Some(_), token) => token.map_or_else(|| new_token(work), Ok)?,
+            };
             let mut changes = Changes {
                 held: root.is_power.then(|| root.held.add(xid, file.key)),
                 file,
                 given: given.clone(),
                 parent_inode: found.parent.inode,
                 path: found.path,
-                token: survey
-                    .raised
-                    .or(survey.promised)
-                    .map_or_else(|| new_token(work, shape), Ok)?,
+                token,
                 is_shared: true,
                 shared_at: 0,
                 size: None,

@@ -1,16 +1,19 @@
 //! Open directories, and a few kept for the next operation.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, OnceLock};
 use std::vec::Vec;
 
 use smallvec::SmallVec;
 
 use super::keys;
+use crate::ErrorKind;
 use crate::files::records::inverse::Place;
 use crate::files::root::Root;
 use crate::os::disk::{Errno, Fd, Io, Open, Stat};
-use crate::os::error::DIRECTORY;
+use crate::os::error::{DIRECTORY, Error, Result};
 use crate::os::file::File;
 
 const KEPT: usize = 4;
@@ -25,6 +28,28 @@ pub(crate) struct Directory {
     pub device: u64,
     pub mount: u64,
     pub key: u64,
+    /// It has been seen to hold no other store.
+    is_plain: OnceLock<()>,
+}
+
+/// Fails if a directory is another store's root. The two stores know nothing of each other's keys.
+pub(crate) fn refuse_root(root: &Root, dir: Fd, path: &[u8]) -> Result<()> {
+    let home = File::open(&root.disk, dir, DIRECTORY.as_bytes(), Open::Lookup);
+    let log = match home {
+        Err(Errno::ACCESS) => return Ok(()),
+        home => home.and_then(|home| root.disk.stat(home.fd, b"log")),
+    };
+    match log {
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
+        Ok(_) | Err(Errno::ACCESS) => {
+            let other = OsStr::from_bytes(path);
+            let cause = std::format!(
+                "{other:?} is the root of another store: use that one, or finish its transactions and delete its {DIRECTORY}"
+            );
+            Err(Error::new(ErrorKind::OutsideRoot, cause))
+        }
+        Err(errno) => Err(Error::io(errno, "")),
+    }
 }
 
 impl Directory {
@@ -37,6 +62,13 @@ impl Directory {
         self.path.split(|&byte| byte == b'/').next() == Some(DIRECTORY.as_bytes())
     }
 
+    pub fn refuse_if_root(&self, root: &Root) -> Result<()> {
+        if self.is_plain.get().is_none() {
+            refuse_root(root, self.fd, &self.path).map(|()| _ = self.is_plain.set(()))?;
+        }
+        Ok(())
+    }
+
     fn new(root: &Root, (fd, stat): (Fd, Stat), file: Option<File>, path: Vec<u8>) -> Arc<Self> {
         let Stat { inode, device, mount, .. } = stat;
         Arc::new(Self {
@@ -47,6 +79,7 @@ impl Directory {
             device,
             mount,
             key: keys::inode(root, &stat),
+            is_plain: OnceLock::new(),
         })
     }
 }
@@ -70,6 +103,11 @@ pub(crate) struct Directories {
 impl Directories {
     pub fn root(&mut self, root: &Root) -> Arc<Directory> {
         self.root.get_or_insert_with(|| Directory::new(root, root.top, None, Vec::new())).clone()
+    }
+
+    pub fn home(&mut self, root: &Root) -> Arc<Directory> {
+        let new = || Directory::new(root, root.home, None, DIRECTORY.into());
+        self.home.get_or_insert_with(new).clone()
     }
 
     /// The directory that `stat` was just taken of.
@@ -140,10 +178,7 @@ impl Directories {
         path: Vec<u8>,
     ) -> Io<Arc<Directory>> {
         if path == DIRECTORY.as_bytes() {
-            return Ok(self
-                .home
-                .get_or_insert_with(|| Directory::new(root, root.home, None, path))
-                .clone());
+            return Ok(self.home(root));
         }
         let file = File::open(&root.disk, parent.fd, name, Open::Lookup)?;
         let directory =

@@ -132,18 +132,32 @@ pub(crate) fn plain(root: &Root, given: &[u8]) -> Result<Vec<u8>, Error> {
     Ok(names.join(&b'/'))
 }
 
+/// Why a path is followed.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'p> {
+    Look,
+    /// With an entry whose directories are known to be as they were found.
+    Change(Option<&'p Found>),
+}
+
 /// With `follow`, a link at the end is followed too.
 pub(crate) fn resolve(
     root: &Root,
     directories: &mut Directories,
-    path: &[u8],
-    follow: bool,
+    (path, follow): (&[u8], bool),
+    purpose: Purpose<'_>,
     guard: &mut dyn FnMut(u64) -> Result<(), Stop>,
 ) -> Result<Found, Stop> {
     check_text(path)?;
     let (mut rest, mut at, mut links) = (Cow::Borrowed(beneath_root(root, path)?), 0, 0);
     let (mut parent, mut ancestors) =
         (directories.root(root), SmallVec::<[(u64, usize); 6]>::new());
+    if let Purpose::Change(Some(known)) = purpose
+        && let Some([b'/', ..]) = rest.strip_prefix(&known.parent.path[..])
+    {
+        (parent, ancestors, at) =
+            (known.parent.clone(), known.ancestors.clone(), known.parent.path.len());
+    }
     let mut ending = Ending::Dot;
     while let Some((name, end)) = next_component(&rest, at) {
         let is_last = next_component(&rest, end).is_none();
@@ -181,6 +195,9 @@ pub(crate) fn resolve(
             }
             Some((FileType::Directory, stat)) => {
                 parent = directories.child(root, &parent, name, &stat)?;
+                if let Purpose::Change(_) = purpose {
+                    parent.refuse_if_root(root)?;
+                }
                 ancestors.push((parent.key, parent.path.len()));
             }
             Some(_) => Err(Errno::NOTDIR)?,

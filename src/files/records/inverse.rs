@@ -15,7 +15,7 @@ pub(crate) struct Likeness {
     /// The hash of the first file's contents, or 0.
     pub first_contents: u64,
     /// These are the second file's.
-    size_bytes: u64,
+    pub size_bytes: u64,
     seconds: i64,
     nanoseconds: u32,
     mode: u32,

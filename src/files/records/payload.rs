@@ -2,13 +2,11 @@
 
 use std::vec::Vec;
 
-use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::inverse::{Contents, Identity, Inverse, Place, Value};
 use super::place::is_plain;
 use crate::files::pages::record::{Guard, Image, Paged, Part, Shape};
-use crate::os::disk::Stat;
 use crate::os::error::{Error, Result};
 use crate::store::face::FIRST_FILE_KIND;
 use crate::undo::Record;
@@ -28,14 +26,15 @@ const PAGED_IMAGE: u16 = FIRST_FILE_KIND + 9;
 pub(crate) const HAS_BALLAST: u32 = 1;
 /// In a record's `offset`: all that it changes lies in a tree that the transaction staged.
 pub(crate) const IN_STAGED_TREE: u32 = 2;
-/// In a record's `offset`: the [`fingerprint`] of the new file that it puts into such a tree.
-pub(crate) const FINGERPRINT: u32 = !0b11;
-
-/// Never 0. It tells a rollback whether another program has written to the file since.
-pub(crate) fn fingerprint(stat: &Stat) -> u32 {
-    let numbers = [stat.size_bytes, stat.modified.0 as u64, stat.modified.1.into()];
-    xxh3_64(numbers.as_bytes()) as u32 & FINGERPRINT | 0b100
-}
+/// The rest of it is [evidence](crate::files::evidence): one of the next three, the fingerprint of the
+/// file that it places, the rough size of the one that it removes, or else 0.
+pub(crate) const EVIDENCE: u32 = !0b11;
+/// The transaction's own writes to the file leave its stamp.
+pub(crate) const STAMPED: u32 = 4;
+/// What it places goes whoever has written to it, or is a tree with an inventory.
+pub(crate) const ANYONES: u32 = 8;
+/// It places the only name of a file that is older than the transaction's stage.
+pub(crate) const MOVED_IN: u32 = 16;
 
 const HAS_OWNER: u8 = 1;
 const HAS_XATTR: u8 = 2;

@@ -33,10 +33,11 @@ pub(super) enum Tie {
 pub(super) fn ties(record: &Record<'_>, inverse: &Inverse<'_>) -> SmallVec<[(Tie, u64); 8]> {
     let (own, mut ties) = (record.keys().iter().copied(), SmallVec::new());
     let share = |key| keys::share(key, record.xid());
+    let stakes = |key| keys::stakes(key, record.xid());
     match inverse.paged_file() {
         Some(file) => ties.push((Tie::File, file)),
         None if inverse.is_about_directory() => {}
-        None => ties.extend(own.clone().map(|key| (Tie::File, share(key)))),
+        None => ties.extend(own.clone().flat_map(stakes).map(|stake| (Tie::File, stake))),
     }
     ties.extend(own.clone().map(|key| (Tie::Key, key)));
     if inverse.is_about_directory() {

@@ -8,11 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::vec::Vec;
 
 use crate::ErrorKind;
+use crate::files::evidence::{self, Stamp};
 use crate::files::inventory::UNDONE;
 use crate::files::kept::{Keeper, to_path};
 use crate::files::paths::directories::{Directories, Directory};
 use crate::files::records::inverse::{Contents, Identity, Inverse, Place, Value};
-use crate::files::records::payload;
 use crate::files::root::Root;
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Io, Open, Stat, if_there};
@@ -20,11 +20,11 @@ use crate::os::error::{Error, Result};
 use crate::os::file::File;
 
 /// A directory entry as it is now.
-struct Entry<'a> {
-    parent: std::sync::Arc<Directory>,
-    name: &'a [u8],
+pub(super) struct Entry<'a> {
+    pub parent: std::sync::Arc<Directory>,
+    pub name: &'a [u8],
     /// As the record has it.
-    path: &'a [u8],
+    pub path: &'a [u8],
     is_held: bool,
     stat: Option<Stat>,
 }
@@ -39,6 +39,22 @@ impl<'a> Entry<'a> {
         })?;
         let stat = if_there(root.disk.stat(parent.fd, name)).map_err(failed)?;
         Ok(Self { parent, name, path: place.path, is_held: place.is_in_hold(), stat })
+    }
+
+    /// The entry at a place and its stat, if that is this file and `is_wanted`.
+    pub fn holding(
+        root: &Root,
+        directories: &mut Directories,
+        (place, identity): (&Place<'a>, &Identity),
+        is_wanted: impl FnOnce(&Stat) -> bool,
+    ) -> Result<Option<(Self, Stat)>> {
+        let entry = match Self::at(root, directories, place) {
+            // The inverse will say so, if it matters.
+            Err(error) if error.kind() == ErrorKind::Unrestored => return Ok(None),
+            entry => entry?,
+        };
+        let stat = entry.stat.filter(|stat| is_wanted(stat) && entry.holds(root, identity));
+        Ok(stat.map(|stat| (entry, stat)))
     }
 
     fn holds(&self, root: &Root, identity: &Identity) -> bool {
@@ -99,6 +115,7 @@ pub(crate) fn restore(
     directories: &mut Directories,
     unsynced: &mut Unsynced,
     inverse: &Inverse<'_>,
+    xid: u64,
 ) -> Result<()> {
     if matches!(inverse, Inverse::Lock(..)) {
         return Ok(());
@@ -124,8 +141,8 @@ pub(crate) fn restore(
         (Inverse::Value(value), [entry]) => {
             let stat = entry.stat.ok_or_else(|| foreign(REMOVED))?;
             entry.holds(root, &value.identity).then_some(()).ok_or_else(|| foreign(REPLACED))?;
-            restore_value(root, entry, stat, value).map_err(failed)?;
-            return unsynced.add(root, entry.parent.fd, entry.name, &stat);
+            restore_value(root, entry, stat, value, xid).map_err(failed)?;
+            return unsynced.add(root, &entry.parent, entry.name, &stat);
         }
         (Inverse::Move([first, _], identity), [from, to]) => {
             move_back(root, from, to, identity, first.is_in_hold() || identity.is_new)?
@@ -134,12 +151,12 @@ pub(crate) fn restore(
             exchange_back(root, first, second, identities, place.is_in_hold())?
         }
         (Inverse::Scratch(_), [entry @ Entry { stat: Some(stat), .. }]) => {
-            let change = if stat.file_type == FileType::Directory {
-                Change::RemoveDirectory
-            } else {
-                Change::Unlink
-            };
-            entry.change(root, change).map_err(failed)?;
+            match stat.file_type {
+                FileType::Directory => entry.change(root, Change::RemoveDirectory),
+                FileType::Symlink => entry.change(root, Change::Unlink),
+                _ => Ok(()),
+            }
+            .map_err(failed)?;
         }
         _ => {}
     }
@@ -153,9 +170,9 @@ pub(crate) fn restore(
 
 /// Another program's work that an inverse could succeed without, or would destroy.
 pub(super) struct Obstacle<'a> {
-    entry: Entry<'a>,
+    pub entry: Entry<'a>,
     /// The directory is the transaction's own, and only what it holds is not.
-    is_within: bool,
+    pub is_within: bool,
 }
 
 impl<'a> Obstacle<'a> {
@@ -182,21 +199,6 @@ impl<'a> Obstacle<'a> {
             _ => return None,
         };
         (entry.stat.is_some() && !entry.is_held).then_some(Self { entry, is_within })
-    }
-
-    /// The new file that a record placed, if another program has written to it.
-    pub fn if_changed(
-        root: &Root,
-        directories: &mut Directories,
-        inverse: &Inverse<'a>,
-        fingerprint: u32,
-    ) -> Result<Option<Self>> {
-        let (Some(placed), [_, place]) = (inverse.placed(), inverse.places()) else {
-            return Ok(None);
-        };
-        let entry = Entry::at(root, directories, place)?;
-        let is_changed = entry.stat.is_some_and(|stat| payload::fingerprint(&stat) != fingerprint);
-        Ok((is_changed && entry.holds(root, placed)).then_some(Self { entry, is_within: false }))
     }
 
     pub fn set_aside(
@@ -294,8 +296,14 @@ fn exchange_back(
 }
 
 /// The owner and mode come first, since they allowed the operation and so allow its inverse. The
-/// mode comes again after whatever may clear a setuid bit, and the time comes last.
-fn restore_value(root: &Root, entry: &Entry<'_>, mut stat: Stat, value: &Value<'_>) -> Io<()> {
+/// mode comes again after whatever may clear a setuid bit.
+fn restore_value(
+    root: &Root,
+    entry: &Entry<'_>,
+    mut stat: Stat,
+    value: &Value<'_>,
+    xid: u64,
+) -> Io<()> {
     let (disk, dir, name) = (&root.disk, entry.parent.fd, entry.name);
     if let Some((uid, gid)) = value.owner.filter(|&owner| owner != (stat.uid, stat.gid)) {
         entry.change(root, Change::Owner(uid, gid))?;
@@ -308,7 +316,12 @@ fn restore_value(root: &Root, entry: &Entry<'_>, mut stat: Stat, value: &Value<'
         return Ok(());
     }
     if let Some(contents) = &value.contents {
-        restore_contents(root, entry, &value.identity, contents)?;
+        let set_time = |is_restored| match is_restored {
+            true => entry.change(root, Change::Modified(contents.modified)),
+            false => Stamp::of(root, xid).put((dir, name), &stat).map(drop),
+        };
+        let write = || restore_contents(root, entry, &stat, contents);
+        evidence::writing(root, &stat, write, set_time)?;
     }
     if let Some((attribute, before)) = value.xattr {
         match (disk.xattr(dir, name, Some(attribute)), before) {
@@ -318,34 +331,36 @@ fn restore_value(root: &Root, entry: &Entry<'_>, mut stat: Stat, value: &Value<'
             (_, None) => entry.change(root, Change::RemoveXattr(attribute))?,
         }
     }
-    let stat = disk.stat(dir, name)?;
-    if stat.mode != value.mode {
+    let may_have_changed = value.xattr.is_some() || value.mode & 0o6000 != 0;
+    if may_have_changed && disk.stat(dir, name)?.mode != value.mode {
         entry.change(root, Change::Mode(value.mode))?;
     }
-    match value.contents {
-        Some(Contents { modified, .. }) if modified != stat.modified => {
-            entry.change(root, Change::Modified(modified))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 fn restore_contents(
     root: &Root,
     entry: &Entry<'_>,
-    identity: &Identity,
+    seen: &Stat,
     contents: &Contents<'_>,
 ) -> Io<()> {
+    let Contents { size_bytes, offset, hole_bytes, bytes, .. } = *contents;
+    // Closing the file would drop the process's locks on it.
+    if (seen.size_bytes, hole_bytes, bytes.len()) == (size_bytes, 0, 0) {
+        return Ok(());
+    }
     // On a full disk, putting bytes back also reads them.
-    let how = if contents.bytes.is_empty() { Open::Write } else { Open::ReadWrite };
-    let (disk, file) = (&root.disk, File::open(&root.disk, entry.parent.fd, entry.name, how)?);
-    let stat =
-        Some(disk.stat(file.fd, b"")?).filter(|stat| identity.may_be(stat)).ok_or(Errno::STALE)?;
-    if stat.size_bytes != contents.size_bytes {
-        disk.set_size(file.fd, contents.size_bytes)?;
+    let how = if bytes.is_empty() { Open::Write } else { Open::ReadWrite };
+    let file = File::open(&root.disk, entry.parent.fd, entry.name, how)?;
+    let stat = root.disk.stat(file.fd, b"")?;
+    if (stat.inode, stat.born) != (seen.inode, seen.born) {
+        return Err(Errno::STALE);
     }
-    if contents.hole_bytes != 0 {
-        disk.punch(file.fd, contents.offset, contents.hole_bytes)?;
+    if stat.size_bytes != size_bytes {
+        file.set_size(size_bytes)?;
     }
-    file.write_back(contents.offset, contents.bytes)
+    if hole_bytes != 0 {
+        file.punch(offset, hole_bytes)?;
+    }
+    file.write_back(offset, bytes)
 }

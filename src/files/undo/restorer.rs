@@ -5,18 +5,30 @@ use std::format;
 use std::sync::Arc;
 use std::vec::Vec;
 
-use super::restore::{self, Obstacle};
+use super::judge::{Author, Judge};
+use super::restore::{self, Entry, Obstacle};
+use crate::ErrorKind;
 use crate::files::copies::origin::Site;
-use crate::files::kept::Keeper;
+use crate::files::evidence::{Doubt, OVERWRITTEN, Stamp, overwritten};
+use crate::files::kept::{Keeper, to_path};
+use crate::files::pages::record::{Paged, Part};
 use crate::files::pages::undo::PageUndo;
 use crate::files::paths::directories::{Directories, Directory, Redirect};
+use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Place, Value};
-use crate::files::records::payload::FINGERPRINT;
+use crate::files::records::payload::ANYONES;
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Open, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
 use crate::undo::Record;
+
+/// Another program's work, which can be kept so that an inverse may go on.
+pub(super) enum InTheWay<'a> {
+    Entry(Obstacle<'a>),
+    /// It wrote to the very file that is to be restored, which is paged or not.
+    Bytes(Entry<'a>, Stat, bool),
+}
 
 pub(super) struct Restorer<'r> {
     site: Site<'r>,
@@ -54,32 +66,94 @@ impl<'r> Restorer<'r> {
         Some((stat, Identity::of(disk, parent.fd, name, &stat), parent))
     }
 
+    /// `is_detoured` is as in [`Judge`].
     pub fn apply(
         &mut self,
         record: &Record<'_>,
         inverse: &Inverse<'_>,
-        is_aborted: bool,
+        (is_aborted, is_detoured): (bool, bool),
     ) -> Result<()> {
-        let Self { site, directories, unsynced, pages, keeper, .. } = self;
-        if let Inverse::Paged(paged) = inverse {
-            let paged = (paged, record.links().first() == Some(&0));
-            return pages.restore(*site, directories, unsynced, paged, is_aborted);
+        let is_copy = self.site.translation(record.position()).is_some();
+        let doubt = Doubt { root: self.site.root, is_copy };
+        self.weigh(Judge { doubt, record, is_detoured }, inverse)?;
+        let Self { site, directories, unsynced, pages, .. } = self;
+        let Inverse::Paged(paged) = inverse else {
+            return restore::restore(site.root, directories, unsynced, inverse, record.xid());
+        };
+        let paged = (paged, record.links().first() == Some(&0));
+        pages.restore(*site, directories, unsynced, paged, is_aborted.then_some(doubt))
+    }
+
+    /// Keeps what the inverse would delete of another program's, and fails if it would overwrite any.
+    fn weigh(&mut self, judge: Judge<'_>, inverse: &Inverse<'_>) -> Result<()> {
+        let Self { site: Site { root, .. }, directories, unsynced, keeper, .. } = self;
+        let (places, files) = (inverse.places(), inverse.identities());
+        if judge.evidence() == 0 || inverse.paged_file().is_some() || files.is_empty() {
+            return Ok(());
         }
-        if let fingerprint @ 1.. = record.offset() & FINGERPRINT
-            && let Some(changed) =
-                Obstacle::if_changed(site.root, directories, inverse, fingerprint)?
+        if let Some(contents) = inverse.contents() {
+            let is_odd = |stat: &Stat| !judge.stamp().is_on(stat);
+            let found = Entry::holding(root, directories, (&places[0], &files[0]), is_odd)?;
+            let Some((entry, stat)) = found else { return Ok(()) };
+            return match judge.author(&stat, contents.modified)? {
+                Author::Own => Ok(()),
+                Author::Another => Err(overwritten()),
+                Author::OwnUnstamped => (judge.stamp().put((entry.parent.fd, entry.name), &stat))
+                    .map(drop)
+                    .map_err(|errno| Error::io(errno, "")),
+            };
+        }
+        let original = match inverse {
+            Inverse::Exchange([held, _], [_, file], _) | Inverse::Move([_, held], file) => {
+                Some((held, file)).filter(|_| held.is_in_hold())
+            }
+            _ => return Ok(()),
+        };
+        if let Some(held) = original
+            && Entry::holding(root, directories, held, |stat| judge.is_damaged(inverse, stat))?
+                .is_some()
         {
-            changed.set_aside(site.root, keeper, unsynced)?;
+            let cause = format!(
+                "its original in {:?} has been cut short; make that whole again, or abandon the undo",
+                to_path(held.0.path)
+            );
+            return Err(Error::new(ErrorKind::Unrestored, cause));
         }
-        restore::restore(site.root, directories, unsynced, inverse)
+        let is_anothers = |stat: &Stat| judge.is_anothers(inverse, stat);
+        if inverse.litter().is_some()
+            && judge.evidence() != ANYONES
+            && let Some((entry, _)) =
+                Entry::holding(root, directories, (&places[1], &files[0]), is_anothers)?
+        {
+            Obstacle { entry, is_within: false }.set_aside(root, keeper, unsynced)?;
+        }
+        Ok(())
     }
 
-    pub fn obstacle<'a>(&mut self, inverse: &Inverse<'a>) -> Option<Obstacle<'a>> {
-        Obstacle::of(self.site.root, &mut self.directories, inverse)
+    /// What is in the way of an inverse that has failed so.
+    pub fn obstacle<'a>(&mut self, inverse: &Inverse<'a>, error: &Error) -> Option<InTheWay<'a>> {
+        let (root, directories) = (self.site.root, &mut self.directories);
+        if error.cause() != OVERWRITTEN {
+            return Obstacle::of(root, directories, inverse).map(InTheWay::Entry);
+        }
+        let file = inverse.places().first().zip(inverse.identities().first())?;
+        let (entry, stat) = Entry::holding(root, directories, file, |_| true).ok()??;
+        Some(InTheWay::Bytes(entry, stat, inverse.paged_file().is_some()))
     }
 
-    pub fn set_aside(&mut self, obstacle: &Obstacle<'_>) -> Result<()> {
-        obstacle.set_aside(self.site.root, &mut self.keeper, &mut self.unsynced)
+    pub fn set_aside(&mut self, obstacle: &InTheWay<'_>, xid: u64) -> Result<()> {
+        let root = self.site.root;
+        match obstacle {
+            InTheWay::Entry(entry) => entry.set_aside(root, &mut self.keeper, &mut self.unsynced),
+            InTheWay::Bytes(Entry { parent, name, path, .. }, stat, is_paged) => {
+                self.keeper.keep_copy((parent.fd, name), path, stat)?;
+                let stamped = Stamp::of(root, xid).put((parent.fd, name), stat);
+                if *is_paged {
+                    root.store.writes().note_pages(keys::inode(root, stat), &*root.disk);
+                }
+                stamped.map(drop).map_err(|errno| Error::io(errno, ""))
+            }
+        }
     }
 
     /// Keeps what an inverse would have put back, and fails unless it could. `asked` is the path that
@@ -113,21 +187,25 @@ impl<'r> Restorer<'r> {
                 }
             }
         }
-        if let Inverse::Value(Value { identity, contents, xattr, .. }) = inverse {
-            // Older records come later, so each offset ends with its original bytes.
-            let bytes = contents
-                .map(|old| (format!("inode-{}", identity.numbers()[0]), old.offset, old.bytes));
-            let value = xattr.and_then(|(_, value)| value);
-            let value = value.map(|value| (format!("attribute-{}", record.position()), 0, value));
-            for (what, offset, bytes) in
-                bytes.into_iter().chain(value).filter(|part| !part.2.is_empty())
-            {
-                let name = keeper.name_for(&what, path, true)?;
-                let file =
-                    File::open(&root.disk, root.home.0, &name, Open::Create).map_err(failed)?;
-                let stat = file.write(offset, bytes).and_then(|()| root.disk.stat(file.fd, b""));
-                unsynced.add(root, root.home.0, &name, &stat.map_err(failed)?)?;
+        // Older records come later, so each offset ends with its original bytes.
+        let (stretch, value) = match *inverse {
+            Inverse::Value(Value { contents, xattr, .. }) => {
+                (contents.map(|old| (old.offset, old.bytes)), xattr.and_then(|(_, value)| value))
             }
+            Inverse::Paged(Paged { part: Part::Image(image), shape, .. }) => {
+                (Some((image.number * shape.page_bytes, image.bytes)), None)
+            }
+            _ => (None, None),
+        };
+        let inode = || format!("inode-{}", inverse.identities()[0].numbers()[0]);
+        let stretch = stretch.map(|(offset, bytes)| (inode(), offset, bytes));
+        let value = value.map(|value| (format!("attribute-{}", record.position()), 0, value));
+        for (what, offset, bytes) in stretch.into_iter().chain(value).filter(|it| !it.2.is_empty())
+        {
+            let name = keeper.name_for(&what, path, true)?;
+            let file = File::open(&root.disk, root.home.0, &name, Open::Create).map_err(failed)?;
+            let stat = file.write(offset, bytes).and_then(|()| root.disk.stat(file.fd, b""));
+            unsynced.add(root, &directories.home(root), &name, &stat.map_err(failed)?)?;
         }
         unsynced.add_home(root)
     }

@@ -9,7 +9,7 @@ use crate::files::copies::origin::Site;
 use crate::files::kept::Keeper;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::keys;
-use crate::files::paths::resolve::{Found, Stop, plain, resolve};
+use crate::files::paths::resolve::{Found, Purpose, Stop, plain, resolve};
 use crate::os::disk::{Errno, FileType};
 use crate::os::error::{Error, Result};
 
@@ -23,7 +23,7 @@ pub(crate) fn settle_entry(site: Site<'_>, path: &[u8]) -> Result<Option<Found>>
     let mut retries = 0..4;
     loop {
         let seen = root.store.releases();
-        match resolve(root, &mut directories, path, follow, &mut guard) {
+        match resolve(root, &mut directories, (path, follow), Purpose::Look, &mut guard) {
             Err(Stop::Settle(key)) => undoer::settle(site, key)?,
             Ok(found) if found.stat.is_some_and(|stat| stat.file_type == FileType::Symlink) => {
                 follow = true

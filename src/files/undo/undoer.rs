@@ -460,11 +460,11 @@ impl<'u> Undoer<'u> {
         let clears = matches!(policy, Policy::SetAside)
             || is_in_staged
             || inverse.placed().is_some_and(|placed| placed.is_staged);
-        let mut obstacle = self.restorer.obstacle(inverse);
+        let mut obstacle = self.restorer.obstacle(inverse, &error);
         // Another program may be making the file again as fast as it is moved.
         for _ in 0..if clears { 4 } else { 0 } {
             let Some(found) = obstacle.take() else { break };
-            let cleared = self.restorer.set_aside(&found);
+            let cleared = self.restorer.set_aside(&found, record.xid());
             error = match cleared
                 .map_or_else(|error| Ok(Err(error)), |()| self.restore(record, inverse))?
             {
@@ -472,7 +472,7 @@ impl<'u> Undoer<'u> {
                 Err(error) if error.kind() == ErrorKind::OutcomeUnknown => return Err(error),
                 Err(error) => error,
             };
-            obstacle = self.restorer.obstacle(inverse).filter(|_| error.errno().is_none());
+            obstacle = self.restorer.obstacle(inverse, &error).filter(|_| error.errno().is_none());
         }
         let remedy = match (obstacle, error.errno()) {
             (Some(_), _) => Remedy::SetAside,
@@ -496,8 +496,9 @@ impl<'u> Undoer<'u> {
         if let (HAS_BALLAST, Some(contents)) = (record.offset() & HAS_BALLAST, inverse.contents()) {
             hold::drop_ballast(root, xid, hold::space_for(contents.bytes.len()));
         }
-        let attempt =
-            |this: &mut Self| this.restorer.apply(record, inverse, this.lease.is_aborted());
+        let is_detoured = self.detours()?.last_replacement(record.position()).is_some();
+        let how = (self.lease.is_aborted(), is_detoured);
+        let attempt = |this: &mut Self| this.restorer.apply(record, inverse, how);
         let mut restored = attempt(self);
         if restored.as_ref().is_err_and(Error::is_lack_of_space) {
             restored = self.mark().map(|()| attempt(self))?;

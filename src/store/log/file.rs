@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::geometry::Geometry;
 use super::mappings::Mappings;
 use crate::ErrorKind;
-use crate::os::disk::{Fd, Open, Reach};
+use crate::os::disk::{Errno, Fd, Io, Open, Reach};
 use crate::os::error::{Doing, Error, Result, own_path};
 use crate::os::file::File;
 use crate::os::home::Home;
@@ -373,14 +373,20 @@ impl Log {
         }
     }
 
-    /// Every sync of any file goes through here.
     pub fn sync(&self, fd: Fd, reach: Reach) -> Result<()> {
+        self.try_to_sync(fd, reach).map_err(|errno| self.fail_sync(errno))
+    }
+
+    /// Every sync of any file goes through here.
+    pub fn try_to_sync(&self, fd: Fd, reach: Reach) -> Io<()> {
         self.syncing.syncs.fetch_add(1, Relaxed);
-        self.home.disk.sync(fd, reach).map_err(|errno| {
-            self.progress.failed.store(1, SeqCst);
-            self.progress.failures.fetch_add(1, SeqCst);
-            Error::new(ErrorKind::OutcomeUnknown, SYNC_FAILED).with_errno(errno)
-        })
+        self.home.disk.sync(fd, reach)
+    }
+
+    pub fn fail_sync(&self, errno: Errno) -> Error {
+        self.progress.failed.store(1, SeqCst);
+        self.progress.failures.fetch_add(1, SeqCst);
+        Error::new(ErrorKind::OutcomeUnknown, SYNC_FAILED).with_errno(errno)
     }
 
     /// For an open: lets this handle write, and says whether a failed sync is still to be made good.

@@ -94,7 +94,7 @@ impl Recoverer<'_> {
             // An inspection shows what there is. Only an open that would act on it is refused.
             trust.is_lenient = trust.nothing;
         }
-        self.recover_from::<H>(&trust).map_err(|error| match error.kind() {
+        self.recover_from::<H>(&trust, boot_time).map_err(|error| match error.kind() {
             ErrorKind::Damaged if trust.nothing && !trust.is_lenient => error.recast(
                 ErrorKind::Unvouched,
                 format_args!("writes at process durability were lost; {REMEDY}"),
@@ -103,7 +103,7 @@ impl Recoverer<'_> {
         })
     }
 
-    fn recover_from<H: Holdings>(&mut self, trust: &Trust) -> Result<Recovery> {
+    fn recover_from<H: Holdings>(&mut self, trust: &Trust, boot_time: u64) -> Result<Recovery> {
         let (log, saved) = (&self.books.log, self.checkpoint.head);
         let (is_read_only, mut ledger) = (log.mode.is_read_only, self.books.lock()?);
         check_log_size(&mut ledger, trust.is_lenient && !is_read_only)?;
@@ -125,12 +125,18 @@ impl Recoverer<'_> {
         if !trust.is_lenient {
             self.check_tail(&mut ledger, trust, may_have_lost)?;
         }
-        if !is_read_only {
-            self.account_for::<H>(&mut ledger, trust)?;
-        }
+        let holders = if is_read_only { 0 } else { self.account_for::<H>(&mut ledger, trust)? };
         let found = abort_undecided(&mut ledger, trust, may_have_lost)?;
         drop(ledger);
         if !is_read_only {
+            let now = self.home.disk.now_exactly();
+            let lost_until = match trust.everything {
+                true => 0,
+                false if trust.is_same_boot => now,
+                false => boot_time,
+            };
+            let unfinished = [found.aborted_transactions, found.prepared_transactions + holders];
+            self.books.writes.recover(log.mode.salt, now, lost_until, unfinished);
             self.resume(trust, may_have_lost, is_switching)?;
         }
         Ok(Recovery { replayed_records, after_restart: !trust.everything, ..found })
@@ -173,8 +179,9 @@ impl Recoverer<'_> {
         Err(log.damage(error, extent, end))
     }
 
-    /// A transaction may have left files and no record. Its xid must not be issued again.
-    fn account_for<H: Holdings>(&self, ledger: &mut Ledger<'_>, trust: &Trust) -> Result<()> {
+    /// A transaction may have left files and no record. Its xid must not be issued again. Gives
+    /// the number of those that have left any.
+    fn account_for<H: Holdings>(&self, ledger: &mut Ledger<'_>, trust: &Trust) -> Result<u64> {
         let (mut owners, next) = (H::owners(self.home)?, ledger.table.next_sequence());
         owners.retain(|xid| xid >> 63 == 0);
         owners.sort_unstable();
@@ -188,13 +195,13 @@ impl Recoverer<'_> {
             }
         }
         owners.dedup();
-        for xid in owners {
+        for &xid in &owners {
             ledger.table.retire_sequence(xid >> 16);
             if trust.nothing || trust.is_lenient {
                 H::distrust(self.home, xid)?;
             }
         }
-        Ok(())
+        Ok(owners.len() as u64)
     }
 
     /// Readies the store for new work.

@@ -26,6 +26,7 @@ use super::stamps::Stamps;
 use super::table::{Slots, Stage, Table};
 use super::takings::Takings;
 use super::waits::{Line, Waits};
+use super::writes::Writes;
 use crate::ErrorKind;
 use crate::os::error::{Error, Result};
 use crate::os::home::Home;
@@ -99,6 +100,7 @@ pub(crate) struct Books {
     pub(super) slots: Slots,
     pub(super) line: Line,
     pub(super) takings: Takings,
+    pub writes: Writes,
     index: Index,
     gids: GidTable,
     space: Space,
@@ -131,6 +133,7 @@ impl Books {
             slots: Slots::new(&mut carver, transactions),
             line: Line::new(&mut carver, transactions),
             takings: Takings::new(&mut carver, transactions),
+            writes: Writes::new(&mut carver),
             gids: GidTable::new(&mut carver, log.mode)?,
             space: Space::new(&mut carver, transactions),
             memory: carver.memory(),

@@ -18,6 +18,7 @@ mod taken;
 mod takings;
 mod waits;
 mod writer;
+mod writes;
 
 pub use about::MAX_LABEL_BYTES;
 pub(crate) use chain::{ChainId, FIRST_FILE_KIND, Family, KIND_COMMIT, KIND_MARK};
@@ -29,3 +30,4 @@ pub(crate) use reader::Reader;
 pub(crate) use table::Stage;
 pub(crate) use waits::Blocked;
 pub(crate) use writer::{Appended, Writer, waits_for_host};
+pub(crate) use writes::Writes;

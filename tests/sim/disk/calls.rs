@@ -80,8 +80,7 @@ impl Machine {
     }
 
     fn set_attribute(&mut self, id: Id, change: Change<'_>) -> Io<()> {
-        let inode = self.inode(id);
-        let (file_type, attributes) = (inode.file_type, inode.change());
+        let (file_type, attributes) = (self.inodes[&id].file_type, self.change(id, false));
         match change {
             Change::Mode(_) if file_type == FileType::Symlink => return Err(Errno::OPNOTSUPP),
             Change::SetXattr(..) if file_type == FileType::Symlink => return Err(Errno::PERM),
@@ -107,9 +106,14 @@ impl Machine {
 impl State {
     /// A file whose bytes are about to change.
     fn touch(&mut self, fd: Fd) -> Io<&mut super::contents::Contents> {
-        let (id, now) = (self.machine.find(fd, b"")?, (self.machine.now, 0));
-        if self.machine.inode(id).attributes().modified != now {
-            self.machine.inode(id).change().modified = now;
+        let id = self.machine.find(fd, b"")?;
+        self.machine.change(id, true);
+        // No one looks at the times of the store's own files, and their versions would pile up.
+        if ["log", "hint", "checkpoint.0", "checkpoint.1"]
+            .iter()
+            .any(|name| self.own_file(name) == Some(id))
+        {
+            self.machine.sync_attributes(id);
         }
         Ok(self.contents(id))
     }
@@ -119,6 +123,11 @@ impl Sim {
     fn sync_now(&self, fd: Fd, reach: Reach, kind: Synced) -> Io<()> {
         let (mut state, outcome) = self.alter("sync", false);
         let (id, state) = (state.machine.find(fd, b"")?, &mut *state);
+        let reports = !self.is_reliable && reach != Reach::FileSystem;
+        if reports && std::mem::take(&mut state.machine.inode(id).has_error) {
+            state.failures += 1;
+            return Err(Errno::IO);
+        }
         if !self.is_reliable && state.plan.ignored == Some(kind) {
             return outcome;
         }
@@ -127,7 +136,13 @@ impl Sim {
         {
             // The host is not told of a failure in its own file by someone else's sync.
             if outcome.is_ok() || state.machine.inodes[&ROOT].entries.get(host::FILE) != Some(&id) {
-                state.machine.inode(id).contents.sync(|| outcome.is_ok() || state.rng.bool());
+                let inode = state.machine.inode(id);
+                // One file in four is hit when all are written back.
+                let is_spared = outcome.is_ok() || only.is_none() && state.rng.u8(..4) != 0;
+                inode.contents.sync(|| {
+                    inode.has_error |= !is_spared && only.is_none();
+                    is_spared || state.rng.bool()
+                });
             }
             if outcome.is_ok() && reach != Reach::Data {
                 state.machine.sync_attributes(id);
@@ -311,11 +326,10 @@ impl Disk for Sim {
         let (copies, is_mount_unique) = (machine.copies, !machine.kernel.reuses_mount_ids);
         let mount = 1 + copies + if is_mount_unique { machine.mounts } else { 0 };
         let inode = machine.inode(id);
-        let (size_bytes, &super::Attributes { mode, uid, gid, modified, .. }) =
+        let (size_bytes, &super::Attributes { mode, uid, gid, modified, changed, .. }) =
             (inode.contents.bytes().len() as u64, inode.attributes());
-        // The clock is too coarse to tell apart two files that had one number.
-        let (file_type, inode, born) =
-            (inode.file_type, inode.number, 1 + id / 64 + (copies << 32));
+        let (file_type, inode, born, links) =
+            (inode.file_type, inode.number, inode.born, inode.links);
         Ok(Stat {
             file_type,
             mode,
@@ -323,9 +337,8 @@ impl Disk for Sim {
             gid,
             size_bytes,
             modified,
-            // It shows no change but a file's making.
-            changed: id,
-            links: 1,
+            changed,
+            links,
             allocated_bytes: size_bytes,
             inode,
             born: born * has_identity,
@@ -353,6 +366,11 @@ impl Disk for Sim {
         drop(state);
         entries.keys().all(|name| visit(name));
         Ok(())
+    }
+
+    fn subdirectories(&self, dir: Fd) -> Io<Vec<Vec<u8>>> {
+        let machine = &self.look()?.machine;
+        Ok(machine.inodes[&machine.find(dir, b"")?].entries.keys().cloned().collect())
     }
 
     fn mount_beneath(&self, _: Fd, _: &[u8]) -> Io<Option<Vec<u8>>> {
@@ -414,7 +432,11 @@ impl Disk for Sim {
     }
 
     fn now(&self) -> u64 {
-        (1 + self.state().machine.now as u64) * 1_000_000_000
+        self.state().machine.time()
+    }
+
+    fn now_exactly(&self) -> u64 {
+        self.now()
     }
 
     fn process(&self) -> (u32, Vec<u8>) {
@@ -437,7 +459,7 @@ impl Disk for Sim {
         let machine = &self.state().machine;
         Boot {
             id: if machine.kernel.hides_boot_id { 0 } else { machine.boot + 1 },
-            time: machine.boot + 1000,
+            time: machine.boot_time,
         }
     }
 

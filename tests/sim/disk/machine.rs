@@ -15,6 +15,8 @@ use super::contents::Contents;
 /// An inode's identity, which unlike its number is never reused.
 pub type Id = u64;
 pub const ROOT: Id = 1;
+/// The nanoseconds that a restart or a copy takes.
+const PAUSE: u32 = 1_000_001;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attributes {
@@ -22,6 +24,7 @@ pub struct Attributes {
     pub uid: u32,
     pub gid: u32,
     pub modified: (i64, u32),
+    pub changed: u64,
     pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
@@ -30,6 +33,11 @@ type Entries = Arc<BTreeMap<Vec<u8>, Id>>;
 pub struct Inode {
     pub file_type: FileType,
     pub number: u64,
+    pub born: u64,
+    /// How many names it has.
+    pub links: u32,
+    /// Writing it back has failed, and no sync of its own has said so yet.
+    pub has_error: bool,
     /// The durable version, then the unsynced ones.
     pub versions: Vec<Attributes>,
     pub contents: Contents,
@@ -40,11 +48,6 @@ pub struct Inode {
 impl Inode {
     pub fn attributes(&self) -> &Attributes {
         self.versions.last().unwrap()
-    }
-
-    pub fn change(&mut self) -> &mut Attributes {
-        self.versions.push(self.attributes().clone());
-        self.versions.last_mut().unwrap()
     }
 }
 
@@ -79,7 +82,10 @@ pub struct Machine {
     pub boot: u64,
     /// How many times the root has been copied.
     pub copies: u64,
+    /// The clock's seconds, which the test moves, and its nanoseconds, which each change does.
     pub now: i64,
+    ticks: u32,
+    pub boot_time: u64,
     namings: Vec<Naming>,
     serial: u64,
 }
@@ -94,13 +100,31 @@ fn edit(entries: &mut Entries, name: &[u8], target: Option<Id>) -> Option<Id> {
 
 impl Machine {
     pub fn new() -> Self {
-        let mut machine = Self::default();
+        let mut machine = Self { boot_time: 1, ticks: PAUSE, ..Self::default() };
         machine.make(FileType::Directory, 0o755, b"");
         machine
     }
 
     pub fn inode(&mut self, id: Id) -> &mut Inode {
         self.inodes.get_mut(&id).unwrap()
+    }
+
+    pub fn time(&self) -> u64 {
+        self.now as u64 * 1_000_000_000 + u64::from(self.ticks)
+    }
+
+    /// Starts a new version of an inode's attributes. `writes` if its bytes change too.
+    pub fn change(&mut self, id: Id, writes: bool) -> &mut Attributes {
+        self.ticks += 1002;
+        let (changed, now) = (self.time(), (self.now, self.ticks));
+        let versions = &mut self.inode(id).versions;
+        let last = versions.last().unwrap().clone();
+        versions.push(Attributes {
+            changed,
+            modified: if writes { now } else { last.modified },
+            ..last
+        });
+        versions.last_mut().unwrap()
     }
 
     pub fn find(&self, dir: Fd, name: &[u8]) -> Io<Id> {
@@ -134,13 +158,27 @@ impl Machine {
             named.chain(self.descriptors.values()).map(|id| self.inodes[id].number).collect();
         used.extend(self.inodes.get(&ROOT).map(|root| root.number));
         let number = (2..).find(|number| !used.contains(number)).unwrap();
-        let versions = vec![Attributes { mode, modified: (self.now, 0), ..Attributes::default() }];
+        self.ticks += 1002;
+        let (modified, changed) = ((self.now, self.ticks), self.time());
+        let versions = vec![Attributes { mode, modified, changed, ..Attributes::default() }];
+        // The clock is too coarse to tell apart two files that had one number.
+        let (born, links, has_error) = (changed & !0x1FFFF, 0, false);
         let (contents, entries, durable_entries) =
             (Contents::new(bytes.to_vec()), Entries::default(), Entries::default());
         self.serial += 1;
         self.inodes.insert(
             self.serial,
-            Inode { file_type, number, versions, contents, entries, durable_entries },
+            Inode {
+                file_type,
+                number,
+                born,
+                links,
+                has_error,
+                versions,
+                contents,
+                entries,
+                durable_entries,
+            },
         );
         self.serial
     }
@@ -154,6 +192,11 @@ impl Machine {
         let mut inodes = Vec::new();
         for (dir, name, target) in &edits {
             let before = edit(&mut self.inode(*dir).entries, name, *target);
+            for (id, gain) in [(before, -1), (*target, 1)] {
+                let Some(id) = id else { continue };
+                self.inode(id).links = self.inodes[&id].links.wrapping_add_signed(gain);
+                self.change(id, false);
+            }
             inodes
                 .extend(before.into_iter().chain(*target).map(|id| (id, self.inodes[&id].number)));
         }
@@ -228,19 +271,26 @@ impl Machine {
             boot: self.boot,
             copies: self.copies,
             now: self.now,
+            ticks: self.ticks,
+            boot_time: self.boot_time,
             serial: self.serial,
             ..Self::default()
         }
     }
 
-    pub fn on_boot(self, boot: u64) -> Self {
-        Self { boot, ..self }
+    pub fn on_boot_of(self, other: &Self) -> Self {
+        Self { boot: other.boot, boot_time: other.boot_time, ..self }
     }
 
     /// Every file gets a new identity, and often the number that another had.
     pub fn renumber(&mut self) {
         self.copies += 1;
-        self.inodes.values_mut().for_each(|inode| inode.number += 1);
+        self.ticks += PAUSE;
+        let now = self.time();
+        for inode in self.inodes.values_mut() {
+            (inode.number, inode.born) = (inode.number + 1, now);
+            inode.versions.iter_mut().for_each(|version| version.changed = now);
+        }
     }
 
     pub fn after_power_cut(&mut self, rng: &mut Rng) -> Self {
@@ -255,18 +305,22 @@ impl Machine {
         }
         let (mut inodes, mut waiting) = (BTreeMap::new(), vec![ROOT]);
         while let Some(id) = waiting.pop() {
-            inodes.entry(id).or_insert_with(|| {
-                let old = self.inodes.get_mut(&id).unwrap();
-                let mut entries = old.durable_entries.clone();
-                for (_, name, target) in edits.iter().filter(|edit| edit.0 == id) {
-                    edit(&mut entries, name, *target);
-                }
-                waiting.extend(entries.values());
-                let (versions, chance) =
-                    (vec![old.versions[rng.usize(..old.versions.len())].clone()], draw(rng));
-                let contents = old.contents.after_power_cut(rng, chance);
-                Inode { versions, contents, durable_entries: entries.clone(), entries, ..*old }
-            });
+            inodes
+                .entry(id)
+                .or_insert_with(|| {
+                    let old = self.inodes.get_mut(&id).unwrap();
+                    let mut entries = old.durable_entries.clone();
+                    for (_, name, target) in edits.iter().filter(|edit| edit.0 == id) {
+                        edit(&mut entries, name, *target);
+                    }
+                    waiting.extend(entries.values());
+                    let (versions, chance) =
+                        (vec![old.versions[rng.usize(..old.versions.len())].clone()], draw(rng));
+                    let contents = old.contents.after_power_cut(rng, chance);
+                    let (durable_entries, links, has_error) = (entries.clone(), 0, false);
+                    Inode { versions, contents, durable_entries, entries, links, has_error, ..*old }
+                })
+                .links += 1;
         }
         Self {
             inodes,
@@ -275,6 +329,8 @@ impl Machine {
             boot: self.boot + 1,
             copies: self.copies,
             now: self.now,
+            ticks: self.ticks + PAUSE,
+            boot_time: self.time() + u64::from(PAUSE),
             serial: self.serial,
             ..Self::default()
         }

@@ -201,9 +201,7 @@ impl State {
         let machine = match crash {
             Crash::Kill => self.machine.after_kill(),
             Crash::PowerCut => self.machine.after_power_cut(&mut self.rng),
-            Crash::Remount => {
-                self.machine.after_power_cut(&mut self.rng).on_boot(self.machine.boot)
-            }
+            Crash::Remount => self.machine.after_power_cut(&mut self.rng).on_boot_of(&self.machine),
         };
         Sim::of(machine, self.rng.fork())
     }
