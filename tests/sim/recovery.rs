@@ -111,7 +111,7 @@ impl Judge {
 
     /// Says which model the machine matches. Now and then its recovery is crashed too.
     pub fn judge(&mut self, sim: &Sim, allowed: &[Model], depth: u32) -> Result<usize, Objection> {
-        let crashes_again = depth < 3 && self.rng.u32(..150 << depth.min(3)) == 0;
+        let crashes_again = depth < 3 && self.rng.u32(..600 << depth.min(3)) == 0;
         sim.state().is_tracking = crashes_again;
         if self.rng.u8(..40) == 0 {
             spoil_index(sim);

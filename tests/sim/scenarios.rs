@@ -2,6 +2,7 @@
 //! tries every call, so it reaches its fault however the calls are numbered.
 
 use rescind::ErrorKind;
+use rescind::files::Operation;
 use rescind::store::{Durability, Result, Store};
 
 use crate::disk::{Crash, Plan, ROOT, Sim};
@@ -173,5 +174,80 @@ fn a_handle_that_meets_three_failures_in_a_row_shuts_no_other_out() -> Result<()
     fail_in_turn(&sim, 3, use_once, |sim, _still_open: Result<Store>| {
         assert_rolls_back(POWER, sim, &before)
     });
+    Ok(())
+}
+
+#[test]
+fn a_commit_in_bulk_fails_for_a_lost_write_of_its_own_and_for_no_other() -> Result<()> {
+    let cases = [false, true].into_iter().flat_map(|it| [(it, false), (it, true)]);
+    for ((is_overlay, is_own), is_tree) in cases.flat_map(|it| [(it, false), (it, true)]) {
+        let (sim, before) = scene();
+        sim.state().is_overlay = is_overlay;
+        let store = POWER.open(&sim)?;
+        let mut transaction = store.begin()?;
+        let staged = is_tree.then(|| transaction.stage("parent")).transpose()?;
+        match &staged {
+            Some(tree) => outsider::make(&sim, &tree.join("file"), Some(b"new")),
+            None => {
+                let write = Operation::Write { path: "file".as_ref(), offset: 0, data: b"new" };
+                transaction.apply(&[write; 40])?
+            }
+        }
+        outsider::make(&sim, "unrelated".as_ref(), Some(b"theirs"));
+        sim.state().lose_writes_of(if is_own { b"new" } else { b"theirs" });
+        let published = staged.map_or(Ok(()), |tree| transaction.publish(tree));
+        let committed = published.and_then(|()| transaction.commit());
+        assert_eq!(committed.is_ok(), !is_own, "{committed:?}");
+        if !is_own {
+            store.begin()?.unlink("unrelated")?;
+        }
+        let sim = sim.after(Crash::PowerCut);
+        POWER.open(&sim)?.drain()?;
+        let (found, path) = (Root::read(&sim), if is_tree { "parent/file" } else { "file" });
+        assert_eq!(found.bytes(path), if is_own { before.bytes(path) } else { Some(&b"new"[..]) });
+    }
+    Ok(())
+}
+
+#[test]
+fn a_row_of_nested_directories_takes_calls_in_proportion_to_its_length() {
+    let calls = [20, 80].map(|depth| {
+        let (sim, _) = scene();
+        let store = Setting::small(Durability::Process).open(&sim).unwrap();
+        let paths = Vec::from_iter((1..=depth).map(|count| "d/".repeat(count)));
+        let made = paths.iter().map(|path| Operation::Mkdir { path: path.as_ref(), mode: 0o755 });
+        let mut transaction = store.begin().unwrap();
+        transaction.apply(&made.collect::<Vec<_>>()).and_then(|()| transaction.commit()).unwrap();
+        assert!(Root::read(&sim).node(&["d"].repeat(depth).join("/")).is_some());
+        sim.state().calls
+    });
+    assert!(calls[1] < 5 * calls[0], "{calls:?}");
+}
+
+#[test]
+fn an_edit_of_a_new_file_is_kept_even_across_a_power_cut() -> Result<()> {
+    let (sim, before) = scene();
+    let mut transaction = POWER.open(&sim)?.begin()?;
+    transaction.replace("file", b"new")?;
+    outsider::make(&sim, "file".as_ref(), Some(b"our"));
+    let sim = sim.synced().after(Crash::PowerCut);
+    let store = POWER.open(&sim)?;
+    store.drain()?;
+    assert_eq!(before.differs(&Root::read(&sim)), None);
+    assert_eq!(outsider::read(&sim, &store.kept()?[0].location), Some(b"our".into()));
+    Ok(())
+}
+
+/// All of a prepared transaction's stamps are durable, so a restart casts no doubt on them.
+#[test]
+fn an_edit_of_a_prepared_transactions_file_is_seen_after_a_restart() -> Result<()> {
+    let (sim, _) = scene();
+    let mut transaction = POWER.open(&sim)?.begin()?;
+    transaction.write("file", 0, b"new").and_then(|()| transaction.prepare(b"g"))?;
+    outsider::make(&sim, "file".as_ref(), Some(b"our"));
+    let sim = sim.synced().after(Crash::PowerCut);
+    let refusal = POWER.open(&sim)?.rollback_prepared(b"g", true).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Unrestored);
+    assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"our".into()));
     Ok(())
 }

@@ -128,6 +128,9 @@ impl Sim {
             state.failures += 1;
             return Err(Errno::IO);
         }
+        if reach == Reach::FileSystem && std::mem::take(&mut state.has_error) && !state.is_overlay {
+            return Err(Errno::IO);
+        }
         if !self.is_reliable && state.plan.ignored == Some(kind) {
             return outcome;
         }
@@ -428,7 +431,7 @@ impl Disk for Sim {
     }
 
     fn is_overlay(&self, _: Fd) -> Io<bool> {
-        self.look().map(|_| false)
+        self.look().map(|state| state.is_overlay)
     }
 
     fn now(&self) -> u64 {

@@ -79,6 +79,10 @@ pub struct State {
     /// Without it nothing unsynced is ever lost, which is faster for a machine that will not crash.
     pub is_tracking: bool,
     pub lacks: Option<Feature>,
+    /// A sync of its file system reports no failed write.
+    pub is_overlay: bool,
+    /// Some write has failed since the last such sync.
+    has_error: bool,
     rng: Rng,
     mapped: Vec<Id>,
 }
@@ -106,6 +110,8 @@ impl Sim {
             images,
             is_tracking: true,
             lacks: None,
+            is_overlay: false,
+            has_error: false,
             rng,
             mapped,
         };
@@ -224,6 +230,16 @@ impl State {
             contents.track();
         }
         contents
+    }
+
+    /// Writes back each file that holds just these bytes, and fails.
+    pub fn lose_writes_of(&mut self, bytes: &[u8]) {
+        for inode in self.machine.inodes.values_mut() {
+            if inode.contents.bytes() == bytes {
+                inode.contents.sync(|| false);
+                (inode.has_error, self.has_error) = (true, true);
+            }
+        }
     }
 
     /// The identity of a file in `.rescind`.
