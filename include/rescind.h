@@ -2417,6 +2417,12 @@ rescind_status rescind_transaction_stage_file(rescind_transaction *transaction,
                                               size_t capacity);
 
 /**
+ * Declares the files that the transaction creates or replaces from now on wholly its own: a
+ * rollback deletes them whoever has written to them, where it would otherwise keep them.
+ */
+rescind_status rescind_transaction_own_new_files(rescind_transaction *transaction);
+
+/**
  * `rescind_store_drain`, but moves other programs' files out of undo's way, and keeps them.
  * Errors: RESCIND_ERR_UNRESTORED if an inverse still fails, as when the file to restore is gone.
  */

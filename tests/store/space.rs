@@ -194,7 +194,9 @@ fn a_full_disk_is_an_error_where_blocks_are_copied_on_write() {
         fs::create_dir(&root).unwrap();
         let child = Child::start(|| {
             // Btrfs tries hard to find room at each page fault, so there had better be few.
-            let open = || rescind::open(&root, quiet().geometry(SMALL));
+            // The index has its usual size, since Btrfs keeps a tiny file inside its own tree.
+            let geometry = rescind::store::Geometry { first_buckets: 256, ..SMALL };
+            let open = || rescind::open(&root, quiet().geometry(geometry));
             let store = open().unwrap();
             log_pages(&store, 0..50).prepare(b"gid").unwrap();
             let store = is_open.then_some(store);
