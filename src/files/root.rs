@@ -53,7 +53,7 @@ impl Root {
     }
 
     pub fn absolute(&self, path: &[u8]) -> PathBuf {
-        let root = &self.store.home().root_path;
+        let (root, path) = (&self.store.home().root_path, &self.store.home().spelled_out(path));
         std::ffi::OsString::from_vec([root.strip_suffix(b"/").unwrap_or(root), b"/", path].concat())
             .into()
     }

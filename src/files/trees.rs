@@ -88,6 +88,15 @@ impl Store {
     /// What undo has set aside or abandoned. It stays until it is [put back](Self::put_back), or
     /// deleted by any means.
     pub fn kept(&self) -> Result<Vec<Kept>> {
+        let spell_out = |kept: Kept| Kept { location: self.location_of(&kept), ..kept };
+        Ok(self.kept_as_noted()?.into_iter().map(spell_out).collect())
+    }
+
+    fn location_of(&self, kept: &Kept) -> PathBuf {
+        to_path(&self.pieces().root.store.home().spelled_out(bytes(&kept.location)))
+    }
+
+    fn kept_as_noted(&self) -> Result<Vec<Kept>> {
         let files = self.pieces();
         // A tree that has been taken back may not have been sifted yet.
         if files.root.store.check_writable().is_ok() {
@@ -105,10 +114,10 @@ impl Store {
     /// `Conflict`.
     pub fn put_back(&self, which: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let (root, given) = (&self.pieces().root, bytes(which.as_ref()));
-        let (which, mut found) = (to_path(&plain(root, given)?), self.kept()?);
+        let (which, mut found) = (to_path(&plain(root, given)?), self.kept_as_noted()?);
         let refusal = |kind, cause| Err(Error::new(kind, cause).in_file(given));
         found.retain(|kept| {
-            kept.location == which
+            self.location_of(kept) == which
                 || kept.path.as_ref().is_some_and(|path| path.starts_with(&which))
         });
         let is_whole = |kept: &&Kept| !kept.is_partial;

@@ -9,15 +9,20 @@ use super::error::{DIRECTORY, Doing, Error, Result};
 use super::file::File;
 use crate::ErrorKind;
 
+/// How the name starts of a directory in `.rescind` that holds the whole store. The rest is a secret,
+/// so that a web server which serves the root cannot be asked for the store's files.
+const PRIVATE: &[u8] = b".private-";
+
 pub(crate) struct Home {
     pub disk: Arc<dyn Disk>,
     pub root: File,
     pub root_stat: Stat,
     /// Absolute, with no links in it.
     pub root_path: Vec<u8>,
-    /// `ROOT/.rescind`.
+    /// `ROOT/.rescind`, or the private directory in it. Records call either `.rescind`.
     pub fd: Fd,
     pub stat: Stat,
+    private_name: Option<Vec<u8>>,
     _directory: File,
 }
 
@@ -34,6 +39,11 @@ fn not_ours(disk: &dyn Disk, root: Fd) -> Error {
         Ok(user) if user != disk.user() => error.followed_by(format_args!("only user {user} can use it")),
         _ => error,
     }
+}
+
+fn private_name(directory: &File) -> Result<Option<Vec<u8>>> {
+    let names = directory.names().doing("listing", "")?;
+    Ok(names.into_iter().find(|name| name.starts_with(PRIVATE)))
 }
 
 impl Home {
@@ -64,12 +74,39 @@ impl Home {
             Err(Errno::ACCESS) => return Err(not_ours(&**disk, root.fd)),
             directory => directory.doing("opening", "")?,
         };
+        // Only a new store and a private one have no log there, and both have little to list.
+        let has_log = disk.stat(directory.fd, b"log").is_ok();
+        let private_name = if has_log { None } else { private_name(&directory)? };
+        let directory = match &private_name {
+            Some(name) => File::open(disk, directory.fd, name, Open::Read).doing("opening", "")?,
+            None => directory,
+        };
         let (fd, stat) = (directory.fd, disk.stat(directory.fd, b"").doing("reading", "")?);
         let disk = match stat.uid != 0 && disk.user() == 0 {
             true => Arc::new(AsOwner::new(disk.clone(), &stat, &root_stat)),
             false => disk.clone(),
         };
-        Ok(Self { disk, root, root_stat, root_path, fd, stat, _directory: directory })
+        Ok(Self { disk, root, root_stat, root_path, fd, stat, private_name, _directory: directory })
+    }
+
+    /// A path from the root, as other programs must spell it.
+    pub fn spelled_out(&self, path: &[u8]) -> Vec<u8> {
+        match (&self.private_name, path.strip_prefix(DIRECTORY.as_bytes())) {
+            (Some(name), Some(rest @ [b'/', ..])) => {
+                [DIRECTORY.as_bytes(), b"/", name, rest].concat()
+            }
+            _ => path.to_vec(),
+        }
+    }
+
+    /// Removes the store's directory, which is empty.
+    pub fn remove(&self) -> Result<()> {
+        let remove = |dir, name| self.disk.change(dir, name, Change::RemoveDirectory);
+        if let Some(name) = &self.private_name {
+            let outer = File::open(&self.disk, self.root.fd, DIRECTORY.as_bytes(), Open::Lookup);
+            outer.and_then(|outer| remove(outer.fd, name)).doing("removing", "")?;
+        }
+        remove(self.root.fd, DIRECTORY.as_bytes()).doing("removing", "")
     }
 
     /// Whether the store is root's, in a directory where it would keep other users from theirs.

@@ -246,8 +246,7 @@ fn remove(home: &Home, log: &Log) -> Result<()> {
             log.sync(home.fd, Reach::Inode)?;
         }
     }
-    (home.disk.change(home.root.fd, DIRECTORY.as_bytes(), Change::RemoveDirectory))
-        .doing("removing", "")
+    home.remove()
 }
 
 fn survey(home: &Home, gate: &Gate, front: &Front, options: &Options) -> Result<(Found, Mode)> {
