@@ -1745,6 +1745,16 @@ rescind_status rescind_store_commit_prepared(const rescind_store *store,
                                              size_t gid_bytes);
 
 /**
+ * `rescind_store_commit_prepared`, for a decision that is already durable in your own log. It shares
+ * the store's next sync, and a power cut before that leaves the transaction prepared. So keep the
+ * decision until a later `rescind_store_drain` or `rescind_store_step` has returned. A transaction
+ * that has removed or replaced files syncs at once, to free them.
+ */
+rescind_status rescind_store_commit_prepared_lazily(const rescind_store *store,
+                                                    const void *gid,
+                                                    size_t gid_bytes);
+
+/**
  * Aborts a prepared transaction.
  * Errors: RESCIND_ERR_NOT_FOUND, and those of waiting in `rescind_transaction_rollback`.
  */
@@ -2438,6 +2448,16 @@ rescind_status rescind_store_stuck(const rescind_store *store, rescind_stuck **l
  * means. Free `*list` with `rescind_list_free`.
  */
 rescind_status rescind_store_kept(const rescind_store *store, rescind_kept **list, size_t *count);
+
+/**
+ * Lists the paths, from the root, at which an unfinished transaction has put a file or a directory,
+ * newest first. It may since have removed some. Free `*list` with `rescind_list_free`.
+ * Errors: RESCIND_ERR_NOT_FOUND.
+ */
+rescind_status rescind_store_placed(const rescind_store *store,
+                                    uint64_t xid,
+                                    const char ***list,
+                                    size_t *count);
 
 /**
  * Frees a list, with its strings. Null is allowed.

@@ -73,11 +73,11 @@ pub(super) unsafe fn fill<T>(out: *mut T, fields: &[u64]) -> Result<(), Error> {
 }
 
 /// Hands C an array and the two strings of each item, in one block from `malloc`.
-pub(super) fn give_list<Item, Raw>(
+pub(super) fn give_list<Item, Raw, const TEXTS: usize>(
     (list, count): (&mut MaybeUninit<*mut Raw>, &mut MaybeUninit<usize>),
     items: &[Item],
-    texts_of: impl Fn(&Item) -> [&[u8]; 2],
-    convert: impl Fn(&Item, [*const c_char; 2]) -> Raw,
+    texts_of: impl Fn(&Item) -> [&[u8]; TEXTS],
+    convert: impl Fn(&Item, [*const c_char; TEXTS]) -> Raw,
 ) -> crate::store::Result<()> {
     let text_bytes: usize = items.iter().flat_map(&texts_of).map(|text| text.len() + 1).sum();
     // SAFETY: any size may be asked for.

@@ -183,6 +183,22 @@ pub unsafe extern "C" fn rescind_store_commit_prepared(
     })
 }
 
+/// `rescind_store_commit_prepared`, for a decision that is already durable in your own log. It shares
+/// the store's next sync, and a power cut before that leaves the transaction prepared. So keep the
+/// decision until a later `rescind_store_drain` or `rescind_store_step` has returned. A transaction
+/// that has removed or replaced files syncs at once, to free them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_commit_prepared_lazily(
+    store: *const rescind_store,
+    gid: *const c_void,
+    gid_bytes: usize,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        rescind_store::get(store)?.commit_prepared_lazily(input_array(gid.cast(), gid_bytes)?)
+    })
+}
+
 /// Aborts a prepared transaction.
 /// Errors: RESCIND_ERR_NOT_FOUND, and those of waiting in `rescind_transaction_rollback`.
 #[unsafe(no_mangle)]

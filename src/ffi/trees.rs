@@ -168,6 +168,28 @@ pub unsafe extern "C" fn rescind_store_kept(
     })
 }
 
+/// Lists the paths, from the root, at which an unfinished transaction has put a file or a directory,
+/// newest first. It may since have removed some. Free `*list` with `rescind_list_free`.
+/// Errors: RESCIND_ERR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_placed(
+    store: *const rescind_store,
+    xid: u64,
+    list: *mut *mut *const c_char,
+    count: *mut usize,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        let mut paths = std::vec::Vec::new();
+        rescind_store::get(store)?.dump(xid, |record| {
+            let places = matches!(record.what, "create" | "replace" | "rename");
+            paths.extend(record.path.clone().filter(|_| places));
+            true
+        })?;
+        give_list((output(list)?, output(count)?), &paths, |path| [&path[..]], |_, [path]| path)
+    })
+}
+
 /// Frees a list, with its strings. Null is allowed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_list_free(list: *mut c_void) {

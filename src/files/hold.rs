@@ -283,3 +283,9 @@ pub(super) fn allocated_bytes(root: &Root, xid: u64) -> u64 {
     let names = names.chain([loose(xid, BALLAST), directory_name(xid)]);
     names.map(|name| walk::allocated_bytes(root, root.home.0, name.as_bytes())).sum()
 }
+
+pub(super) fn is_empty(root: &Root, xid: u64) -> bool {
+    let names = (1..=LOOSE).map(|number| loose(xid, number));
+    let mut names = names.chain([loose(xid, BALLAST), loose(xid, DISTRUSTED), directory_name(xid)]);
+    names.all(|name| root.disk.stat(root.home.0, name.as_bytes()) == Err(Errno::NOENT))
+}

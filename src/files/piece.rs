@@ -85,6 +85,10 @@ impl Piece for Files {
         Ok(Some(Sessions { duties, is_adopted: true, ..Sessions::default() }))
     }
 
+    fn leaves_nothing(&self, xid: u64, session: &Sessions) -> bool {
+        session.duties.is_none() && hold::is_empty(&self.root, xid)
+    }
+
     #[inline]
     fn ended(&self, xid: u64, session: Option<Sessions>, has_committed: bool) {
         let Some(session) = session else { return hold::remove(&self.root, xid, has_committed) };

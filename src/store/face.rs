@@ -66,6 +66,9 @@ pub(crate) trait Piece: Drain + Holdings + Send + Sync + Sized {
     /// For a prepared transaction that is about to commit, the session that `ended` needs, if any.
     fn adopt(&self, gid: &[u8]) -> Result<Option<Self::Session>>;
 
+    /// Whether `ended` would have nothing to do for that session.
+    fn leaves_nothing(&self, xid: u64, session: &Self::Session) -> bool;
+
     /// Removes what a transaction kept for its undo, now that it has committed or has nothing to
     /// undo. The session is missing if the transaction was prepared.
     fn ended(&self, xid: u64, session: Option<Self::Session>, has_committed: bool);

@@ -185,6 +185,23 @@ impl Store {
         self.engine.finish_commit(xid, Some(decided), session)
     }
 
+    /// [`commit_prepared`](Self::commit_prepared), for a decision that is already durable in another
+    /// log. It shares the store's next sync, and a power cut before that leaves the transaction
+    /// prepared. So keep the decision until a later [`drain`](Self::drain) or [`step`](Self::step)
+    /// has returned. A transaction that has removed or replaced files syncs at once, to free them.
+    ///
+    /// # Errors
+    /// Those of `commit_prepared`.
+    pub fn commit_prepared_lazily(&self, gid: &[u8]) -> Result<()> {
+        let (xid, decided, session) = self.engine.decide_to_commit(gid)?;
+        if !session.as_ref().is_some_and(|session| self.pieces().leaves_nothing(xid, session)) {
+            self.engine.finish_commit(xid, Some(decided), session)?;
+        }
+        // The decision stands. If a slot stays, whoever next meets it frees it.
+        let _ = self.engine.transactions().release_durable_commits();
+        Ok(())
+    }
+
     /// Aborts a prepared transaction. `wait` is as in [`Transaction::rollback`].
     ///
     /// # Errors

@@ -132,6 +132,19 @@ impl Transactions {
         Ok(())
     }
 
+    /// Frees the slots of the commits that are durable by now, and syncs nothing.
+    pub fn release_durable_commits(&self) -> Result<()> {
+        let mut ledger = self.lock()?;
+        for xid in ledger.table.xids() {
+            if ledger.table.stage(xid) == Stage::COMMITTED
+                && self.log.is_durable(ledger.table.decided(xid))
+            {
+                ledger.release(xid);
+            }
+        }
+        Ok(())
+    }
+
     /// Frees the slot of a transaction that is over, once that is durable. Anyone may do it.
     #[inline]
     pub(super) fn conclude_from<'e>(&'e self, mut ledger: Ledger<'e>, xid: u64) -> Result<()> {
