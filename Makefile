@@ -86,6 +86,7 @@ install: all
 	done
 
 include c_tests/rules.mk benches/rules.mk fuzz/rules.mk tests/packaging/rules.mk bindings/sqlite/rules.mk
+include bindings/python/rules.mk
 -include bindings/postgres/rules.mk
 
 test: test-rust test-header test-c test-python

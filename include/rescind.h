@@ -2410,7 +2410,8 @@ typedef struct {
  * It inherits a group and a default ACL as it would at `path`, and takes the mode, owner and
  * attributes of a directory that is there. If it is never published, it goes when the transaction
  * ends. A tree that holds a mount gives EBUSY.
- * Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out.
+ * Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out,
+ * or of 128 in a store that Python has made private.
  */
 rescind_status rescind_transaction_stage(rescind_transaction *transaction,
                                          const char *path,

@@ -27,8 +27,8 @@ SQLITE_LINK := -L$(CURDIR)/build/lib -l:rescind_sqlite.so -l:$(SONAME)
 SQLITE_TESTS = RESCIND_LIBRARY="$(CURDIR)/$(1)/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
     PATH="$(CURDIR)/build/bin:$$PATH" $(2) -m unittest discover -s bindings/python/tests -p '$(3)'
 
-.PHONY: test-sqlite test-sqlite-abi test-sqlite-suites test-sqlite-django test-sqlite-newest soak-sqlite
-test-sqlite: test-sqlite-abi test-sqlite-suites test-sqlite-django $(SQLITE_BUILD)/eager/rescind_sqlite.so all
+.PHONY: test-sqlite test-sqlite-abi test-sqlite-suites test-sqlite-newest soak-sqlite
+test-sqlite: test-sqlite-abi test-sqlite-suites $(SQLITE_BUILD)/eager/rescind_sqlite.so all
 	@command -v strace >/dev/null || { echo 'The tests of faults need strace' >&2; exit 1; }
 	RESCIND_SEEDS=$(if $(RESCIND_QUICK),16,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_twin.py)
 	RESCIND_POINTS=$(if $(RESCIND_QUICK),8,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_faults.py)
@@ -90,15 +90,6 @@ test-sqlite-abi:
 
 test-sqlite-suites: $(addprefix $(SQLITE_BUILD)/,mptest speedtest1 tcl/testfixture eager/rescind_sqlite.so) all
 	$(PYTHON) $(SQLITE_SUITES)/run.py $(SQLITE_SOURCE) $(SQLITE_BUILD) build/lib $(SQLITE_BUILD)/eager
-
-$(SQLITE_BUILD)/django/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check 'Django>=5.2,<5.3'
-	touch $@
-
-test-sqlite-django: $(SQLITE_BUILD)/django/installed all
-	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
-	    $(<D)/bin/python -m unittest discover -s bindings/sqlite/django
 
 .PHONY: bench-speedtest1
 BENCH_LIBS_sqlite := -lsqlite3

@@ -76,7 +76,8 @@ fn copy_out(location: PathBuf, out: &mut [c_char]) -> Result<()> {
 /// It inherits a group and a default ACL as it would at `path`, and takes the mode, owner and
 /// attributes of a directory that is there. If it is never published, it goes when the transaction
 /// ends. A tree that holds a mount gives EBUSY.
-/// Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out.
+/// Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out,
+/// or of 128 in a store that Python has made private.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_transaction_stage(
     transaction: *mut rescind_transaction,

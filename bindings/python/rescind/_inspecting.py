@@ -43,6 +43,9 @@ class _Kept(ctypes.Structure):
 _details = function("store_details", c_void_p, c_uint64, POINTER(_Details))
 _stuck = function("store_stuck", c_void_p, POINTER(POINTER(_Stuck)), POINTER(c_size_t))
 _kept = function("store_kept", c_void_p, POINTER(POINTER(_Kept)), POINTER(c_size_t))
+_placed = function(
+    "store_placed", c_void_p, c_uint64, POINTER(POINTER(c_char_p)), POINTER(c_size_t)
+)
 _free = function("list_free", c_void_p, returns=None)
 
 
@@ -89,11 +92,11 @@ class Kept:
 
 
 def _listed(
-    root: Root, call: Callable[..., int], items: Any, convert: Callable[[Any], _Item]
+    root: Root, call: Callable[..., int], items: Any, convert: Callable[[Any], _Item], *which: int
 ) -> list[_Item]:
     count = c_size_t()
     try:
-        check(root.handle.call(call, items, count))
+        check(root.handle.call(call, *which, items, count))
         return [convert(items[at]) for at in range(count.value)]
     finally:
         _free(items)
@@ -120,3 +123,8 @@ def kept_in(root: Root) -> list[Kept]:
         return Kept(os.fsdecode(raw.path) or None, location, raw.is_partial)
 
     return _listed(root, _kept, POINTER(_Kept)(), convert)
+
+
+def placed_by(root: Root, xid: int) -> list[bytes]:
+    """The paths at which an unfinished transaction has put something."""
+    return _listed(root, _placed, POINTER(c_char_p)(), bytes, xid)

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-_Kind = IntEnum(
-    "_Kind",
+Kind = IntEnum(
+    "Kind",
     "CREATE REPLACE WRITE TRUNCATE CHMOD CHOWN RENAME UNLINK MKDIR RMDIR "
     "SYMLINK LINK SETXATTR REMOVEXATTR LOCK RMTREE PUBLISH",
 )
@@ -44,9 +44,9 @@ class Operation:
     """An operation with checked arguments, and all that its C form points to."""
 
     def __init__(
-        self, kind: _Kind, path: Path, other: Path = b"", data: Buffer = b"", **numbers: int
+        self, kind: Kind, path: Path, other: Path = b"", data: Buffer = b"", **numbers: int
     ) -> None:
-        names_two = kind in (_Kind.RENAME, _Kind.SYMLINK, _Kind.LINK)
+        names_two = kind in (Kind.RENAME, Kind.SYMLINK, Kind.LINK)
         self.paths: tuple[Path, ...] = (other, path) if names_two else (path,)
         self.raw = RawOperation(kind=kind, path=c_string(path), **numbers)
         self.raw.other = c_string(other, "path" if names_two else "name")
@@ -67,11 +67,11 @@ class Operation:
 
 
 def locking(path: Path) -> Operation:
-    return Operation(_Kind.LOCK, path)
+    return Operation(Kind.LOCK, path)
 
 
 def publishing(staged: Path, path: Path) -> Operation:
-    operation = Operation(_Kind.PUBLISH, staged)
+    operation = Operation(Kind.PUBLISH, staged)
     operation.paths = (path,)
     return operation
 
@@ -88,59 +88,59 @@ class Operations(Uncopyable, ABC, Generic[Result]):
 
     def create(self, path: Path, data: Buffer = b"", mode: int = 0o644) -> Result:
         """Makes a file that must not exist, with exactly this mode."""
-        return self._do(Operation(_Kind.CREATE, path, data=data, mode=u32(mode, "mode")))
+        return self._do(Operation(Kind.CREATE, path, data=data, mode=u32(mode, "mode")))
 
     def replace(self, path: Path, data: Buffer) -> Result:
         """Gives a file new contents in one step, keeping its mode, owner and attributes.
 
         A missing file is made. Other hard links to the old file keep the old contents.
         """
-        return self._do(Operation(_Kind.REPLACE, path, data=data))
+        return self._do(Operation(Kind.REPLACE, path, data=data))
 
     def write(self, path: Path, offset: int, data: Buffer) -> Result:
         """Writes all of `data` into an existing file."""
         return self._do(
-            Operation(_Kind.WRITE, path, data=data, offset=unsigned(offset, 63, "offset"))
+            Operation(Kind.WRITE, path, data=data, offset=unsigned(offset, 63, "offset"))
         )
 
     def truncate(self, path: Path, size: int) -> Result:
-        return self._do(Operation(_Kind.TRUNCATE, path, offset=unsigned(size, 63, "size")))
+        return self._do(Operation(Kind.TRUNCATE, path, offset=unsigned(size, 63, "size")))
 
     def chmod(self, path: Path, mode: int) -> Result:
-        return self._do(Operation(_Kind.CHMOD, path, mode=u32(mode, "mode")))
+        return self._do(Operation(Kind.CHMOD, path, mode=u32(mode, "mode")))
 
     def chown(self, path: Path, uid: int, gid: int) -> Result:
         """-1 leaves the user or the group as it is."""
-        return self._do(Operation(_Kind.CHOWN, path, uid=_id(uid, "uid"), gid=_id(gid, "gid")))
+        return self._do(Operation(Kind.CHOWN, path, uid=_id(uid, "uid"), gid=_id(gid, "gid")))
 
     def rename(self, old: Path, new: Path) -> Result:
         """Like `os.replace`."""
-        return self._do(Operation(_Kind.RENAME, new, old))
+        return self._do(Operation(Kind.RENAME, new, old))
 
     def unlink(self, path: Path) -> Result:
-        return self._do(Operation(_Kind.UNLINK, path))
+        return self._do(Operation(Kind.UNLINK, path))
 
     def mkdir(self, path: Path, mode: int = 0o755) -> Result:
-        return self._do(Operation(_Kind.MKDIR, path, mode=u32(mode, "mode")))
+        return self._do(Operation(Kind.MKDIR, path, mode=u32(mode, "mode")))
 
     def rmdir(self, path: Path) -> Result:
-        return self._do(Operation(_Kind.RMDIR, path))
+        return self._do(Operation(Kind.RMDIR, path))
 
     def rmtree(self, path: Path) -> Result:
         """Removes a directory and all beneath it, in one move. Links are never followed."""
-        return self._do(Operation(_Kind.RMTREE, path))
+        return self._do(Operation(Kind.RMTREE, path))
 
     def symlink(self, target: Path, path: Path) -> Result:
-        return self._do(Operation(_Kind.SYMLINK, path, target))
+        return self._do(Operation(Kind.SYMLINK, path, target))
 
     def link(self, existing: Path, path: Path) -> Result:
-        return self._do(Operation(_Kind.LINK, path, existing))
+        return self._do(Operation(Kind.LINK, path, existing))
 
     def setxattr(self, path: Path, name: str | bytes, value: Buffer) -> Result:
-        return self._do(Operation(_Kind.SETXATTR, path, name, value))
+        return self._do(Operation(Kind.SETXATTR, path, name, value))
 
     def removexattr(self, path: Path, name: str | bytes) -> Result:
-        return self._do(Operation(_Kind.REMOVEXATTR, path, name))
+        return self._do(Operation(Kind.REMOVEXATTR, path, name))
 
 
 class Batch(Operations[None]):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from ctypes import c_char_p, c_void_p
 
 from rescind._handle import Handle, Path, c_string, check
+from rescind._home import STORE_DIRECTORY, find_home
 from rescind._native import OutsideRoot, function
-
-STORE_DIRECTORY = b".rescind"
 
 _settle = function("store_settle", c_void_p, c_char_p)
 
@@ -19,6 +19,11 @@ class Root:
     def __init__(self, handle: Handle, path: bytes) -> None:
         self.handle = handle
         self.path = os.path.realpath(path)
+
+    @functools.cached_property
+    def home(self) -> bytes:
+        """The directory that holds the store's files."""
+        return find_home(self.path)
 
     def settle(self, path: Path) -> None:
         check(self.handle.call(_settle, c_string(path)), lambda _: (path,))

@@ -268,12 +268,13 @@ def open(
     wait: bool = True,
     *,
     accept_unvouched: bool = False,
+    private: bool = False,
 ) -> _Opening:
     """See `rescind.open`. Await it, or use it in an `async with`."""
 
     async def opening() -> Store:
         work = functools.partial(
-            store.open, root, durability, wait, accept_unvouched=accept_unvouched
+            store.open, root, durability, wait, accept_unvouched=accept_unvouched, private=private
         )
         return Store(await _until_cancelled(functools.partial(_in_thread, None, work)))
 

@@ -13,9 +13,10 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Literal
 
 from rescind._handle import Handle, Path, c_string, check
+from rescind._home import STORE_DIRECTORY, make_private
 from rescind._inspecting import Details, Kept, Stuck, details_of, kept_in, stuck_in
 from rescind._native import Status, Uncopyable, function, gid_bytes, gid_text
-from rescind._root import STORE_DIRECTORY, Root
+from rescind._root import Root
 from rescind._waiting import interruptibly
 from rescind.pages import Pages
 from rescind.transaction import Transaction
@@ -74,6 +75,7 @@ _disk_bytes = function("store_disk_bytes", c_void_p, POINTER(c_uint64))
 _erase = function("store_erase", c_void_p)
 _abandon = function("store_abandon", c_void_p, c_char_p)
 _commit_prepared = function("store_commit_prepared", c_void_p, c_char_p, c_size_t)
+_commit_lazily = function("store_commit_prepared_lazily", c_void_p, c_char_p, c_size_t)
 _rollback_prepared = function("store_rollback_prepared", c_void_p, c_char_p, c_size_t, c_bool)
 
 
@@ -130,6 +132,7 @@ class Store(Uncopyable):
             raise ValueError(f'durability must be "power" or "process", not {durability!r}')
         flags = _ACCEPT_UNVOUCHED if accept_unvouched else 0
         options = _Options(ctypes.sizeof(_Options), _DURABILITIES.index(durability), flags)
+        self._durability = durability
         self._handle = Handle("the store is closed", is_shared=True)
         self._transactions: weakref.WeakValueDictionary[int, Transaction] = (
             weakref.WeakValueDictionary()
@@ -241,9 +244,14 @@ class Store(Uncopyable):
         """The GIDs of the prepared transactions, oldest first."""
         return [each.gid for each in self.unfinished() if each.gid is not None]
 
-    def commit_prepared(self, gid: str) -> None:
+    def commit_prepared(self, gid: str, *, lazily: bool = False) -> None:
+        """`lazily` is for a decision that is already durable in another log.
+
+        The commit then shares the store's next sync, and a power cut before that leaves the
+        transaction prepared. So keep the decision until a later `drain` has returned.
+        """
         name = gid_bytes(gid)
-        check(self._handle.call(_commit_prepared, name, len(name)))
+        check(self._handle.call(_commit_lazily if lazily else _commit_prepared, name, len(name)))
 
     def rollback_prepared(self, gid: str, wait: bool = True) -> None:
         name = gid_bytes(gid)
@@ -296,6 +304,7 @@ def open(
     wait: bool = True,
     *,
     accept_unvouched: bool = False,
+    private: bool = False,
 ) -> Store:
     """Opens the store in `ROOT/.rescind`, and recovers it. The root must exist.
 
@@ -303,7 +312,12 @@ def open(
     which never syncs. With `wait`, this returns when the files are right for everyone. Without,
     it returns in constant time, and a path is right once it is settled. To deal with undo that
     keeps failing, by `drain(set_aside=True)` or `abandon`, open without waiting.
+
+    `private` is for a root that a web server serves. The store is made in a directory within
+    `.rescind` whose name cannot be guessed, and one that was made otherwise is refused.
     """
+    if private:
+        make_private(c_string(root, "root"))
     store = Store(root, durability, accept_unvouched)
     with contextlib.ExitStack() as on_failure:
         on_failure.push(store)

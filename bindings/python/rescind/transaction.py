@@ -194,7 +194,7 @@ class Transaction(Operations[None]):
 
     def _stage(self, call: Callable[..., int], path: Path) -> pathlib.Path:
         self._flush()
-        staged = ctypes.create_string_buffer(len(self._root.path) + 64)
+        staged = ctypes.create_string_buffer(len(self._root.path) + 128)
         check(self._handle.call(call, c_string(path), staged, len(staged)), lambda _: (path,))
         return pathlib.Path(os.fsdecode(staged.value))
 
