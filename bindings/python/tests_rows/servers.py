@@ -59,6 +59,7 @@ class Site:
                 "OPTIONS": {"init_command": pragmas, "timeout": 60},
             }
         self.storage = {"BACKEND": "rescind.django.Storage", "OPTIONS": storage}
+        self.more = {}
 
     @property
     def environment(self):
@@ -66,6 +67,7 @@ class Site:
             "DATABASES": {"default": self.database},
             "STORAGES": {"default": self.storage},
             "MEDIA_ROOT": str(self.media),
+            **self.more,
         }
         site = {"DJANGO_SETTINGS_MODULE": "shop.settings", "SHOP_SETTINGS": json.dumps(settings)}
         return {**os.environ, **site}

@@ -13,13 +13,13 @@ from cluster import wait_until
 
 
 class Gunicorn:
-    def __init__(self, site, *options):
-        self.socket, self.log = str(site.folder / "socket"), site.folder / "gunicorn.log"
+    def __init__(self, site, *options, before=(), name="gunicorn"):
+        self.socket, self.log = str(site.folder / f"{name}.socket"), site.folder / f"{name}.log"
         application = "django.core.wsgi:get_wsgi_application()"
         command = [sys.executable, "-m", "gunicorn", f"--bind=unix:{self.socket}", "--timeout=300"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "--preload", *options, application],
+                [*before, *command, "--preload", *options, application],
                 env={**site.environment, "HOME": str(site.folder)},
                 stdout=log,
                 stderr=log,

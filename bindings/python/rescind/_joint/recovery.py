@@ -64,16 +64,29 @@ def recover(
     with logged("recovering files failed"):
         if store not in _doubts:
             _restore_claims(store)
-        home, left = store._root.home, 0
+        home, waiting = store._root.home, []
         for name in os.listdir(os.fsdecode(home)):
             if name.startswith(taken_back.PREFIX):
                 taken_back.remove_if_due(home, name)
-            elif name.startswith(claims.PREFIX) and (claim := Claim.take_over(home, name)):
-                left += 1
-                with logged(f"finishing the transaction {name} failed"):
-                    finish(store, claim, contact, is_trusted=is_trusted)
-                    left -= 1
-        return left == 0
+            elif name.startswith(claims.PREFIX):
+                waiting.append(name)
+        while waiting:
+            failed = [name for name in waiting if not _try_to_finish(store, name, contact, is_trusted)]
+            if failed == waiting:
+                return False
+            # One may have had a file to remove that another held.
+            waiting = failed
+        return True
+    return False
+
+
+def _try_to_finish(
+    store: Store, name: str, contact: Callable[[], Contact] | None, is_trusted: bool
+) -> bool:
+    with logged(f"finishing the transaction {name} failed"):
+        if claim := Claim.take_over(store._root.home, name):
+            finish(store, claim, contact, is_trusted=is_trusted)
+        return True
     return False
 
 

@@ -347,7 +347,14 @@ class NeverCommitting(TestCase):
 
     test_first = test_second = check
 
-    def test_files_or_the_whole_root_may_be_removed_by_hand(self):
+
+class CleaningByHand(TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        cls.shared = add("for cleaners")
+
+    def check(self):
+        self.assertEqual(self.shared.image.size, 4)
         with self.assertNoLogs("rescind"), tempfile.TemporaryDirectory() as folder:
             with override_settings(MEDIA_ROOT=folder), rolled_back():
                 os.remove(default_storage.path(save("name")))
@@ -356,6 +363,8 @@ class NeverCommitting(TestCase):
             self.assertEqual(files_in(pathlib.Path(folder)), {})
         save("directory/name")
         shutil.rmtree(os.path.join(settings.MEDIA_ROOT, "directory"))
+
+    test_first = test_second = check
 
 
 class Checks(InOwnMedia, SimpleTestCase):

@@ -65,6 +65,11 @@ def upload(request):
         return photo.image.name
 
 
+@transaction.atomic
+def store(request):
+    return HttpResponse(Photo.objects.create(image=request.FILES["file"]).image.name)
+
+
 @writing
 def replace(request):
     if photo := some_photo():
@@ -98,7 +103,8 @@ def media(request, name):
 
 
 urlpatterns = [
-    *(path(view.__name__, view) for view in (upload, replace, overwrite, delete, save_async)),
+    *(path(view.__name__, view) for view in (upload, store, replace, overwrite, delete)),
+    path("save_async", save_async),
     path("nothing", lambda request: HttpResponse()),
     path("media/<path:name>", media),
 ]
