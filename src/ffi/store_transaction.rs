@@ -58,6 +58,20 @@ pub unsafe extern "C" fn rescind_transaction_set_label(
     run(|| unsafe { rescind_transaction::get_mut(transaction)?.set_label(text(label)?) })
 }
 
+/// Names the GID in advance, as the transaction's label, so that `rescind_transaction_prepare` need
+/// not sync the log. The price: after a power cut, or in a copy, the transaction is found prepared if
+/// it has anything to undo, even if it never got so far. So commit it then only if your own log says
+/// that the prepare had returned. One that has nothing to undo may be forgotten.
+/// Errors: those of `rescind_transaction_set_label`, whose place it takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_transaction_declare_gid(
+    transaction: *mut rescind_transaction,
+    gid: *const c_char,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { rescind_transaction::get_mut(transaction)?.declare_gid(text(gid)?) })
+}
+
 /// Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
 /// can reach the disk; any number of appends can share one flush.
 /// Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;

@@ -185,14 +185,30 @@ impl Transaction {
     /// # Errors
     /// `State` after that; `Limit` beyond [`MAX_LABEL_BYTES`]; `Argument` if it holds a zero byte.
     pub fn set_label(&mut self, label: &[u8]) -> Result<()> {
+        self.introduce(label, false)
+    }
+
+    /// Names the GID in advance, as the transaction's label, so that [`prepare`](Self::prepare) need
+    /// not sync the log. The price: after a power cut, or in a copy, the transaction is found prepared
+    /// if it has anything to undo, even if it never got so far. So commit it then only if your own
+    /// log says that `prepare` had returned. One that has nothing to undo may be forgotten.
+    ///
+    /// # Errors
+    /// Those of [`set_label`](Self::set_label), whose place it takes.
+    pub fn declare_gid(&mut self, gid: &[u8]) -> Result<()> {
+        self.introduce(gid, true)
+    }
+
+    fn introduce(&mut self, label: &[u8], is_gid: bool) -> Result<()> {
         if label.len() > MAX_LABEL_BYTES {
             let cause = std::format!("a label has at most {MAX_LABEL_BYTES} bytes");
             return Err(Error::new(ErrorKind::Limit, cause));
         } else if label.contains(&0) {
             return Err(Error::new(ErrorKind::Argument, "a label holds a zero byte"));
         }
-        let introduce =
-            |writer: &mut Writer| writer.check_usable().and_then(|()| writer.introduce(label));
+        let introduce = |writer: &mut Writer| {
+            writer.check_usable().and_then(|()| writer.introduce_as(label, is_gid))
+        };
         match self.with_pieces(|_, writer, _| introduce(writer))? {
             true => Ok(()),
             false => Err(Error::new(ErrorKind::State, "a label comes before the first change")),

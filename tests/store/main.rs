@@ -14,6 +14,7 @@ mod pages;
 mod place;
 mod scenarios;
 mod setups;
+mod shared_syncs;
 mod sharing;
 mod space;
 mod staleness;

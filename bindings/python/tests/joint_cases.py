@@ -228,6 +228,7 @@ class JointCases:
             with begin(store, db) as txn:
                 self.add(txn, f"new{number}", db=db)
                 self.drop(txn, victim, db=db)
+            db.close()
 
         outcomes = set()
         for number in itertools.count():
@@ -242,7 +243,7 @@ class JointCases:
             with begin(self.store, self.db) as txn:
                 txn.chmod(*self.rows(), 0o644)
         self.assertEqual(outcomes, {True, False})
-        self.assertGreater(number, 25)
+        self.assertGreater(number, 15)
 
     def test_a_kill_at_any_point_of_recovery(self):
         def recover(number):
@@ -250,6 +251,7 @@ class JointCases:
             die_at_call(number)
             with begin(store, db):
                 pass
+            db.close()
 
         for has_committed in (False, True):
             self.kill_at_commit(after=has_committed)

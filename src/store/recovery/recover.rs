@@ -252,6 +252,10 @@ fn abort_undecided(
     if trust.is_lenient && !is_read_only {
         ledger.salvage_chains()?;
     }
+    // Only at `power` durability does a prepare leave out its sync.
+    if may_have_lost && !trust.nothing && !trust.is_lenient {
+        ledger.prepare_declared()?;
+    }
     for xid in ledger.table.xids() {
         // Replay leaves no transaction an owner, so this aborts the open ones.
         match ledger.table.check_on(xid)? {

@@ -12,6 +12,9 @@ use crate::os::presence::Who;
 /// The longest label.
 pub const MAX_LABEL_BYTES: usize = 200;
 
+/// In the record's `offset`: the label is the GID that the transaction will be prepared as.
+pub(super) const LABEL_IS_GID: u32 = 1;
+
 /// The label follows it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -14,7 +14,7 @@ use std::vec::Vec;
 use static_assertions::assert_eq_size;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::about::About;
+use super::about::{About, LABEL_IS_GID};
 use super::chain::{
     self, ChainId, Family, KIND_ABORT, KIND_ABOUT, KIND_COMMIT, KIND_MARK, KIND_PREPARE, Mark,
     slot_of,
@@ -360,6 +360,19 @@ impl<'a> Ledger<'a> {
         Ok(logged.or_else(|| Some((self.table.about(xid)?, Vec::new()))))
     }
 
+    /// The GID that a transaction declared, and the end of the record that says so.
+    pub(super) fn declared(&mut self, xid: u64) -> Result<Option<(Vec<u8>, u64)>> {
+        let (position, guard) = (self.segments.began(slot_of(xid)), crossbeam_epoch::pin());
+        let first = (position != 0).then(|| self.segments.read(position, &guard)).transpose()?;
+        let declares = |first: &Record<'_>| {
+            (first.kind(), first.xid(), first.offset()) == (KIND_ABOUT, xid, LABEL_IS_GID)
+        };
+        let gid_of = |first: Record<'_>| {
+            About::parse(first.payload()).map(|(_, gid)| (gid, position + stride_of(&first)))
+        };
+        Ok(first.filter(declares).and_then(gid_of))
+    }
+
     /// The log that cannot be reused until a transaction ends.
     pub fn log_bytes(&mut self, xid: u64) -> u64 {
         self.segments.held_bytes(slot_of(xid))
@@ -420,11 +433,11 @@ impl Ledger<'_> {
     }
 
     /// Logs whose an open transaction is, and says whether it could: only in its first record.
-    pub(super) fn introduce(&mut self, xid: u64, label: &[u8]) -> Result<bool> {
+    pub(super) fn introduce(&mut self, xid: u64, label: &[u8], is_gid: bool) -> Result<bool> {
         let is_first = self.segments.began(slot_of(xid)) == 0;
         let Some(about) = self.table.about(xid).filter(|_| is_first) else { return Ok(false) };
         let payload = about.encode(label);
-        let record = control_record(KIND_ABOUT, 0, &payload);
+        let record = control_record(KIND_ABOUT, if is_gid { LABEL_IS_GID } else { 0 }, &payload);
         self.segments.make_room(record.stride(0), 0)?;
         self.append_control(xid, record, 0).map(|()| true)
     }
@@ -654,7 +667,9 @@ impl Ledger<'_> {
         for xid in self.table.xids() {
             let (position, guard) = (self.table.prepared_at(xid), crossbeam_epoch::pin());
             if position != 0 {
-                self.gids.add(xid, self.segments.read(position, &guard)?.payload(), position)?;
+                let record = self.segments.read(position, &guard)?;
+                let start = if record.kind() == KIND_ABOUT { size_of::<About>() } else { 0 };
+                self.gids.add(xid, record.payload().get(start..).unwrap_or_default(), position)?;
             }
         }
         Ok(())
@@ -685,6 +700,34 @@ impl Ledger<'_> {
         }
         if saved.prepare != 0 {
             self.table.decide(saved.xid, Stage::PREPARED, saved.prepare, 0);
+        }
+        Ok(())
+    }
+
+    /// After a loss: each undecided transaction that declared a GID may have been prepared, and so
+    /// counts as prepared, by its first record. One that reuses another's GID cannot have been.
+    pub fn prepare_declared(&mut self) -> Result<()> {
+        let mut found = Vec::new();
+        for xid in self.table.xids() {
+            let has_records = ChainId::all_of(xid).iter().any(|&id| self.table.chain(id).head != 0);
+            // Damage to an old record is for whoever needs it, or verifies. Replay has seen the rest.
+            if self.table.stage(xid) == Stage::OPEN
+                && has_records
+                && let Ok(Some(declared)) = self.declared(xid)
+            {
+                found.push((xid, declared));
+            }
+        }
+        if !found.is_empty() {
+            self.derive()?;
+        }
+        found.sort_unstable();
+        for (xid, (gid, end)) in found {
+            let position = self.segments.began(slot_of(xid));
+            if self.gids.xid_of(&gid)?.is_none() {
+                self.gids.add(xid, &gid, position)?;
+                self.table.decide(xid, Stage::PREPARED, position, end);
+            }
         }
         Ok(())
     }

@@ -38,6 +38,7 @@ pub(crate) struct Writer {
     is_in_line: bool,
     is_doomed: bool,
     is_introduced: bool,
+    has_declared: bool,
     is_open: bool,
 }
 
@@ -73,6 +74,7 @@ impl Writer {
             is_in_line: false,
             is_doomed: false,
             is_introduced: false,
+            has_declared: false,
             is_open: true,
         })
     }
@@ -128,9 +130,16 @@ impl Writer {
     /// Logs whose transaction this is, unless it has a record already. Says whether it did.
     #[inline]
     pub fn introduce(&mut self, label: &[u8]) -> Result<bool> {
+        self.introduce_as(label, false)
+    }
+
+    /// The same. If the label `is_gid`, a recovery that may have lost the prepare record supplies it.
+    #[inline]
+    pub fn introduce_as(&mut self, label: &[u8], is_gid: bool) -> Result<bool> {
         let is_done =
-            !self.is_introduced && self.transactions.lock()?.introduce(self.xid, label)?;
+            !self.is_introduced && self.transactions.lock()?.introduce(self.xid, label, is_gid)?;
         self.is_introduced = true;
+        self.has_declared |= is_done && is_gid;
         Ok(is_done)
     }
 
@@ -396,8 +405,14 @@ impl Writer {
 
     /// Writes the prepare record, and returns the position that must be durable.
     pub fn prepare(&mut self, gid: &[u8]) -> Result<u64> {
-        let (xid, mut ledger) = (self.xid, self.lock_to_decide()?);
-        let end = ledger.prepare(xid, gid).map(|()| ledger.log().end())?;
+        let (xid, has_declared, mut ledger) = (self.xid, self.has_declared, self.lock_to_decide()?);
+        let declared = has_declared.then(|| ledger.declared(xid)).transpose()?.flatten();
+        if declared.as_ref().is_some_and(|(declared, _)| declared != gid) {
+            return Err(Error::new(ErrorKind::Argument, "the transaction declared another GID"));
+        }
+        ledger.prepare(xid, gid)?;
+        // Each change waited for its own record, so the declaration is all that recovery needs.
+        let end = declared.map_or(ledger.log().end(), |(_, end)| end);
         drop(ledger);
         self.is_open = false;
         Ok(end)

@@ -40,6 +40,16 @@ void decide(const rescind_unfinished *transaction, bool commit, int level) {
               status == RESCIND_ERR_UNRESTORED ? WARNING : level);
 }
 
+/* The worker's next step syncs it, if no other commit does so first. */
+void commit_lazily(const rescind_unfinished *transaction) {
+    note_commit();
+    note_decision();
+    rescind_status status =
+        RENEWING(rescind_store_commit_prepared_lazily(store, transaction->gid, transaction->gid_bytes));
+
+    succeeded(status == RESCIND_ERR_NOT_FOUND ? RESCIND_OK : status, WARNING);
+}
+
 static Fate resolve(const rescind_unfinished *transaction, FullTransactionId *xid, int level) {
     Fate fate = fate_of(transaction, xid);
 

@@ -2,7 +2,9 @@
  * 1. The store prepares only under an xid that flushed WAL carries, so no crash reissues it.
  * 2. The server commits only after the store has prepared, and the store only after the server's
  *    commit is flushed.
- * 3. Once the server has decided, nothing here raises: what fails is left to the resolver. */
+ * 3. Without replication the store's prepare and commit make no sync of their own. Its first record
+ *    has the GID, so a power cut that takes them leaves a transaction for the server to decide.
+ * 4. Once the server has decided, nothing here raises: what fails is left to the resolver. */
 #include "transaction/transaction.h"
 
 #include "access/xact.h"
@@ -52,6 +54,20 @@ static XLogRecPtr log_xid(void) {
 #endif
 }
 
+static bool shares_syncs(void) {
+    return durability_setting == RESCIND_DURABILITY_POWER && !is_replicating();
+}
+
+/* From here on a power cut can leave the transaction prepared, so rule 1 applies already. */
+static void declare_gid(FullTransactionId xid) {
+    rescind_unfinished named;
+
+    XLogFlush(xid_logged);
+    extend_run(xid_logged, false);
+    name_prepared(&named, xid, xid_logged);
+    succeeded(rescind_transaction_declare_gid(open_transaction, named.gid), ERROR);
+}
+
 static void begin(void) {
     FullTransactionId xid = GetTopFullTransactionId();
     uint64_t store_xid;
@@ -63,6 +79,7 @@ static void begin(void) {
     is_published = true;
     /* The server's own timeouts end a wait. */
     succeeded(rescind_transaction_set_timeout(open_transaction, UINT64_MAX), ERROR);
+    if (shares_syncs()) declare_gid(xid);
 }
 
 static void mark_savepoint(int level) {
@@ -156,7 +173,10 @@ static void on_transaction(XactEvent event, void *unused) {
         if (open_transaction) prepare(event == XACT_EVENT_PRE_PREPARE);
         return;
     case XACT_EVENT_COMMIT:
-        if (prepared.gid_bytes) decide(&prepared, true, WARNING);
+        if (prepared.gid_bytes && shares_syncs())
+            commit_lazily(&prepared);
+        else if (prepared.gid_bytes)
+            decide(&prepared, true, WARNING);
         break;
     case XACT_EVENT_ABORT:
         /* A serialization failure, for one, comes after the store has prepared. */

@@ -37,6 +37,8 @@ class Postgres(Database):
         super().__init__(connection)
         self._driver = sys.modules[driver]
         self._is_psycopg2 = driver == "psycopg2"
+        # That driver says nothing about a connection once it is lost.
+        self._contact = self._read_contact() if self._is_psycopg2 else None
 
     def query(self, statement: str, *values: object) -> list[tuple[Any, ...]]:
         # The connection's own kind of cursor may take other placeholders, or give other rows.
@@ -63,6 +65,9 @@ class Postgres(Database):
         return False
 
     def contact(self) -> Contact:
+        return self._contact or self._read_contact()
+
+    def _read_contact(self) -> Contact:
         info = self.connection.info
         settings = info.dsn_parameters if self._is_psycopg2 else info.get_parameters()
         secret = {"password": info.password} if info.password else {}

@@ -227,4 +227,6 @@ def configured() -> dict[str, Storage]:
 def in_use() -> list[Storage]:
     """One for each directory and database, of those in STORAGES and those that fields have."""
     alive = filter(None, (reference() for reference in _instances.copy()))
-    return list({(each.location, each.using): each for each in alive}.values())
+    # A subclass may have no directory yet, and a setting may be None.
+    placed = (each for each in alive if getattr(each, "base_location", None) is not None)
+    return list({(each.location, each.using): each for each in placed if each.location}.values())
