@@ -1677,6 +1677,16 @@ rescind_status rescind_store_begin(const rescind_store *store,
 rescind_status rescind_transaction_set_label(rescind_transaction *transaction, const char *label);
 
 /**
+ * Names the GID in advance, as the transaction's label, so that `rescind_transaction_prepare` need
+ * not sync the log. The price: after a power cut, or in a copy, the transaction is found prepared if
+ * it has anything to undo, even if it never got so far. So commit it then only if your own log says
+ * that the prepare had returned. One that has nothing to undo may be forgotten.
+ * Errors: those of `rescind_transaction_set_label`, whose place it takes.
+ */
+rescind_status rescind_transaction_declare_gid(rescind_transaction *transaction,
+                                               const char *gid);
+
+/**
  * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
  * can reach the disk; any number of appends can share one flush.
  * Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;
@@ -2426,6 +2436,12 @@ rescind_status rescind_transaction_stage_file(rescind_transaction *transaction,
                                               const char *path,
                                               char *staged,
                                               size_t capacity);
+
+/**
+ * Declares the files that the transaction creates or replaces from now on wholly its own: a
+ * rollback deletes them whoever has written to them, where it would otherwise keep them.
+ */
+rescind_status rescind_transaction_own_new_files(rescind_transaction *transaction);
 
 /**
  * `rescind_store_drain`, but moves other programs' files out of undo's way, and keeps them.

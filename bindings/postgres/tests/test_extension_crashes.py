@@ -1,7 +1,9 @@
 """Whenever a backend or the server dies, the extension's files and the tables agree afterwards."""
 
 import os
+import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 from tests.extension_case import ExtensionCase, add, tree
@@ -62,6 +64,36 @@ class CrashesTest(ExtensionCase):
         self.sql("INSERT INTO t VALUES ('x'); DELETE FROM t;" * 3)
         self.assertEqual(self.sql("SELECT pg_xact_status(xid) FROM rescind.unfinished"), "aborted")
         self.assert_agree()
+
+    def test_a_power_cut_that_takes_the_stores_prepare_and_commit(self):
+        self.hold_worker()
+        committing, still_open = self.session(), self.session()
+        committing.sql(f"BEGIN; {add('a')} SELECT")
+        still_open.sql(f"BEGIN; {add('b')} SELECT")
+        # The store's log is not synced again, so this is what a power cut may leave.
+        synced = self.sandbox.root()
+        subprocess.run(["cp", "-aT", self.root, synced], check=True)
+        committing.sql("COMMIT")
+        self.server.stop("immediate")
+        shutil.rmtree(self.root)
+        synced.rename(self.root)
+        self.server.start()
+        self.assertEqual(self.sql("SELECT count(*) FROM rescind.unfinished"), "2")
+        self.assert_agree("a")
+
+    def test_a_commit_of_a_new_file_makes_five_syncs(self):
+        self.server.stop()
+        self.server.start({"max_worker_processes": 0, "fsync": "on"})
+        session, trace = self.session(), self.sandbox.root() / "trace"
+        session.sql(f"BEGIN; {add('first')} COMMIT")
+        calls = ["-e", "fsync,fdatasync,syncfs", "-p", session.sql("SELECT pg_backend_pid()")]
+        with subprocess.Popen(["strace", "-o", trace, *calls], stderr=subprocess.PIPE) as strace:
+            self.assertIn(b"attached", strace.stderr.readline())
+            for number in range(10):
+                session.sql(f"BEGIN; {add(number)} COMMIT")
+            strace.terminate()
+        # The WAL writer may get to a flush first.
+        self.assertIn(trace.read_text().count("sync("), range(40, 51))
 
     def test_a_terminated_or_killed_backend(self):
         for number in (signal.SIGTERM, signal.SIGKILL):

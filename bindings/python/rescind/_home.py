@@ -36,9 +36,13 @@ def not_private(root: bytes) -> str:
 
 
 def _is_private(root: bytes) -> bool:
-    with contextlib.suppress(FileNotFoundError):
+    try:
         return os.path.basename(find_home(root)) != STORE_DIRECTORY
-    return False
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        # It is another user's, and the open will say whose.
+        return True
 
 
 def first_owner(directory: str | bytes) -> os.stat_result | None:

@@ -13,13 +13,14 @@ from typing import NamedTuple
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _STATX_BASIC_STATS_AND_BTIME = 0xFFF
-# Of `struct statx`: the mode, the inode, the size, and the times of birth and of modification.
-_STATX = struct.Struct("=28xH2xQQ32xqI4x16xqI4x128x")
+# Of `struct statx`: links, mode, inode, size, and the times of birth and of modification.
+_STATX = struct.Struct("=16xI8xH2xQQ32xqI4x16xqI4x128x")
 
 
 class Facts(NamedTuple):
     """`born_ns` is 0 on a file system that does not keep it."""
 
+    links: int
     mode: int
     inode: int
     size_bytes: int
@@ -39,8 +40,8 @@ def facts_of(path: bytes) -> Facts:
     _check(
         _libc.statx(_AT_FDCWD, path, _AT_SYMLINK_NOFOLLOW, _STATX_BASIC_STATS_AND_BTIME, raw), path
     )
-    mode, inode, size_bytes, born, born_ns, modified, modified_ns = _STATX.unpack(raw)
-    return Facts(mode, inode, size_bytes, born * 10**9 + born_ns, modified * 10**9 + modified_ns)
+    *plain, born, born_ns, modified, modified_ns = _STATX.unpack(raw)
+    return Facts._make([*plain, born * 10**9 + born_ns, modified * 10**9 + modified_ns])
 
 
 @contextlib.contextmanager

@@ -165,7 +165,10 @@ class JointCases:
         self.assert_agree("old", "new")
 
     def test_ending_the_connections_transaction_in_the_block_is_an_error_and_loses_no_file(self):
-        with self.assertRaisesRegex(rescind.Error, "rolled back"), begin(self.store, self.db) as txn:
+        with (
+            self.assertRaisesRegex(rescind.Error, "rolled back"),
+            begin(self.store, self.db) as txn,
+        ):
             self.add(txn, "lost")
             self.db.rollback()
             sql(self.db, "DELETE FROM photos")

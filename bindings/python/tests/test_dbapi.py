@@ -115,6 +115,20 @@ class Operations(unittest.TestCase):
         self.assertEqual(files_in(root), {os.fsdecode(b"\xff"): "a", "b": "again", "c": "c"})
         self.assertFalse((root / "d").exists())
 
+    def test_a_renamed_file_loses_its_old_name_even_if_it_is_then_written(self):
+        root, store = self.open("root")
+        with begin(store, self.db) as txn:
+            txn.rename("a", "c")
+            txn.write("c", 1, b"+")
+        self.assertEqual((store.listdir(), (root / "c").read_text()), (["b", "c", "d"], "a+"))
+
+    def test_a_removed_file_that_another_program_writes_again_is_spared(self):
+        root, store = self.open("root")
+        with begin(store, self.db) as txn:
+            txn.unlink("a")
+            (root / "a").write_text("again")
+        self.assertEqual((root / "a").read_text(), "again")
+
     def test_random_operations_end_as_in_a_plain_transaction(self):
         def append(txn, path):
             with txn.open(path, "a") as file:

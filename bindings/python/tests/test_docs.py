@@ -27,7 +27,16 @@ class Facts(unittest.TestCase):
         text = (PROJECT / "docs/python.md").read_text()
         spans = re.findall(r"`([^`]*)`", text)
         words = set(re.findall(r"\w+", " ".join(spans)))
-        for module in ("store", "transaction", "pages", "pool", "undo", "prepared", "sqlite", "dbapi"):
+        for module in (
+            "store",
+            "transaction",
+            "pages",
+            "pool",
+            "undo",
+            "prepared",
+            "sqlite",
+            "dbapi",
+        ):
             module = importlib.import_module(f"rescind.{module}")
             self.assertLessEqual(set(module.__all__), words)
             for member in map(module.__dict__.get, module.__all__):

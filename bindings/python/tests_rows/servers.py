@@ -14,8 +14,9 @@ import sys
 import tempfile
 
 import psycopg
-from cluster import Sandbox
 from joint_cases import sql
+
+from cluster import Sandbox
 
 _numbers = itertools.count()
 

@@ -39,7 +39,9 @@ class Cases:
         (self.site.media / self.old).unlink()
         lines = self.site.manage("rescind_check", status=1).splitlines()
         self.assertEqual(len(lines), 3)
-        self.assertRegex("\n".join(lines), r"row with no file: '.*/old' \(shop.Photo.image, key 1\)")
+        self.assertRegex(
+            "\n".join(lines), r"row with no file: '.*/old' \(shop.Photo.image, key 1\)"
+        )
         self.assertRegex("\n".join(lines), r"file with no row: '.*/open'")
 
     def test_a_copy_of_the_database_is_in_doubt_until_it_is_trusted(self):
@@ -115,7 +117,9 @@ class Sqlite(Cases, unittest.TestCase):
         self.site.media.mkdir()
         for path in (self.site.folder, *self.site.folder.iterdir()):
             os.chown(path, user.pw_uid, user.pw_gid)
-        self.site.script("import os; os.umask(0o77); swap_and_die(after_commit=True)", status=KILLED)
+        self.site.script(
+            "import os; os.umask(0o77); swap_and_die(after_commit=True)", status=KILLED
+        )
         others = [path for path in self.site.media.rglob("*") if path.owner() != "nobody"]
         self.assertEqual([path.name[:5] for path in others], ["rows:"])
         # That user may not be able to read this Python's own files, so root imports them.

@@ -15,7 +15,9 @@ class Suites(unittest.TestCase):
 
     def test_sqlite_in_memory_in_parallel(self):
         # Such a database does not let two threads write.
-        self.check(Site(self, "delete", delete_with_rows=True), "--parallel=2", "--exclude-tag=threads")
+        self.check(
+            Site(self, "delete", delete_with_rows=True), "--parallel=2", "--exclude-tag=threads"
+        )
 
     def test_sqlite_in_wal_mode(self):
         site = Site(self, "wal", delete_with_rows=True)

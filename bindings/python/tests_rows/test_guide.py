@@ -14,7 +14,9 @@ PROJECT = pathlib.Path(__file__).parents[3]
 
 
 def example(language, word):
-    blocks = re.findall(f"```{language}\n(.*?)```", (PROJECT / "docs/databases.md").read_text(), re.S)
+    blocks = re.findall(
+        f"```{language}\n(.*?)```", (PROJECT / "docs/databases.md").read_text(), re.S
+    )
     [block] = [block for block in blocks if word in block]
     return block
 

@@ -7,10 +7,10 @@ import unittest
 import psycopg
 import psycopg2
 import servers
-from cluster import wait_until
 from joint_cases import JointCases, die, sql, was_killed
 
 import rescind
+from cluster import wait_until
 from rescind.dbapi import begin
 
 
@@ -66,7 +66,9 @@ class PostgresCases(JointCases):
 
         def work():
             db = self.new_connection()
-            threading.Thread(target=lambda: wait_until(lambda: is_waiting("advisory"), "COMMIT") or die()).start()
+            threading.Thread(
+                target=lambda: wait_until(lambda: is_waiting("advisory"), "COMMIT") or die()
+            ).start()
             with begin(rescind.open(self.root), db) as txn:
                 self.add(txn, "new", db=db)
             os._exit(1)

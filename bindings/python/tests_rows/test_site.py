@@ -1,4 +1,4 @@
-"""A site under gunicorn: requests that fail, kills of workers and of the server, and a full disk."""
+"""A site under gunicorn: failing requests, kills of workers and of the server, and a full disk."""
 
 import collections
 import contextlib
@@ -14,9 +14,10 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 import servers
-from cluster import wait_until
 from servers import Site
 from web import Gunicorn
+
+from cluster import wait_until
 
 ROUNDS = int(os.environ.get("RESCIND_ROUNDS", "2"))
 CLIENTS = 4

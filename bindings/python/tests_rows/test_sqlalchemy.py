@@ -145,4 +145,6 @@ class Sqlite(Cases, unittest.TestCase):
 class Postgres(Cases, unittest.TestCase):
     def make_engine(self):
         name = servers.new_database()
-        return create_engine(f"postgresql+psycopg://postgres@/{name}?host={servers.postgres().folder}")
+        return create_engine(
+            f"postgresql+psycopg://postgres@/{name}?host={servers.postgres().folder}"
+        )

@@ -71,7 +71,9 @@ def recover(
             elif name.startswith(claims.PREFIX):
                 waiting.append(name)
         while waiting:
-            failed = [name for name in waiting if not _try_to_finish(store, name, contact, is_trusted)]
+            failed = [
+                name for name in waiting if not _try_to_finish(store, name, contact, is_trusted)
+            ]
             if failed == waiting:
                 return False
             # One may have had a file to remove that another held.

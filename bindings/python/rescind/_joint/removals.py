@@ -25,14 +25,25 @@ _LASTING_STATUSES = (Status.IRREVERSIBLE, Status.OUTSIDE_ROOT)
 
 
 def identity_of(root: bytes, path: bytes) -> str | None:
-    """Starts with the type, as `ls` shows it. A file that is written again is another file."""
+    """Starts with the type, as `ls` shows it.
+
+    A file that is written again is another file, unless that may have been under another name.
+    """
     try:
         facts = facts_of(os.path.join(root, path))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    contents = () if stat.S_ISDIR(facts.mode) else (facts.size_bytes, facts.modified_ns)
+    is_alone = facts.links == 1 and not stat.S_ISDIR(facts.mode)
+    contents = (facts.size_bytes, facts.modified_ns) if is_alone else ()
     numbers = (facts.inode, facts.born_ns, *contents)
     return stat.filemode(facts.mode)[0] + ".".join(f"{number:x}" for number in numbers)
+
+
+def is_still(root: bytes, path: bytes, identity: str) -> bool:
+    """The file may have gained or lost a name since, so only what both identities have counts."""
+    now = identity_of(root, path)
+    pairs = zip((now or "").split("."), identity.split("."), strict=False)
+    return all(first == second for first, second in pairs)
 
 
 def is_directory(identity: str) -> bool:
@@ -52,7 +63,7 @@ def remove_within(run: Callable[[list[Operation]], None], root: bytes, removals:
     """Removes them in an open transaction, which `run` gives batches to."""
 
     def unchanged(paths: list[bytes]) -> list[bytes]:
-        return [path for path in paths if identity_of(root, path) == removals[path]]
+        return [path for path in paths if is_still(root, path, removals[path])]
 
     # A remover that was killed has yet to put its files back. Taking a path waits for that.
     for path in removals:

@@ -21,7 +21,7 @@ from rescind._handle import Path, c_string, check
 from rescind._home import STORE_DIRECTORY
 from rescind._joint import gate, removals
 from rescind._joint.claims import Claim, Gid
-from rescind._joint.removals import Removals, identity_of, is_directory
+from rescind._joint.removals import Removals, identity_of, is_directory, is_still
 from rescind._native import Conflict, Error, Status, function
 from rescind._operations import DEFAULT_MODE, Kind, Operation, publishing
 from rescind._system import sync
@@ -200,7 +200,9 @@ class JointTransaction(Transaction):
         if is_directory(old):
             self._empty(key, path, is_tree=kind == Kind.RMTREE)
         self._check_removable(key, path)
-        self._note(key, Change(change.old if change and change.old else old))
+        # A rename has just given the file a second name, which changes its identity.
+        now = identity_of(self._root.path, key) or old
+        self._note(key, Change(change.old if change and change.old else now))
         return True
 
     def _check_removable(self, key: bytes, path: Path) -> None:
@@ -258,11 +260,8 @@ class JointTransaction(Transaction):
     @contextlib.contextmanager
     def _staging_for_later(self, key: bytes, old: str | None) -> Iterator[pathlib.Path]:
         staged = super()._stage(_stage_file, self._unused_name(key))
-        try:
+        with _discarded_on_failure(staged):
             yield staged
-        except BaseException:
-            staged.unlink(missing_ok=True)
-            raise
         self._note(key, Change(old, staged))
 
     def _stage(self, call: Callable[..., int], path: Path) -> pathlib.Path:
@@ -294,7 +293,7 @@ class JointTransaction(Transaction):
 
     def _place(self, key: bytes, old: str | None, staged: pathlib.Path) -> None:
         again = super()._stage(_stage_file, key)
-        if old and identity_of(self._root.path, key) not in (old, None):
+        if old and os.path.lexists(self._on_disk(key)) and not is_still(self._root.path, key, old):
             name = os.fsdecode(key)
             raise Conflict(f"{name!r}: another file took the name after this one was deleted")
         # A link, since a rollback to a savepoint may need the first name again.
@@ -327,9 +326,10 @@ class JointTransaction(Transaction):
             if not is_own and os.path.lexists(absolute):
                 staged = None
         if staged:
-            with contextlib.ExitStack() as held, self._filling(staged, path, staged.unlink):
+            with _discarded_on_failure(staged):
                 yield staged
-                held.enter_context(gate.passing(self._root.home))
+                with gate.passing(self._root.home):
+                    self._do(publishing(staged, path))
         elif key and (change or may_replace):
             old = change.old if change and not may_replace else None
             with self._staging_for_later(key, old) as staged:
@@ -377,6 +377,17 @@ class JointTransaction(Transaction):
             self._catch_up_waiting([k for k in keys if with_removals or not self._is_removed(k)])
             super().commit()
         self._claim.finish()
+
+
+@contextlib.contextmanager
+def _discarded_on_failure(staged: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        # Only to give the space back early: what is left goes when the transaction ends.
+        with contextlib.suppress(OSError):
+            staged.unlink()
+        raise
 
 
 @contextlib.contextmanager

@@ -3,11 +3,12 @@ savepoint, or between a model's uploads and its UPDATE."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from django.db import models
+from django.db import Error, models
 
 from rescind._joint.commit import Joint, Savepoints
 from rescind._joint.drivers import database_of
@@ -61,16 +62,23 @@ class Follower:
         self._last_work.append((work, item))
 
     def _commit(self, original: Callable[[], None]) -> None:
+        if not (self._joint or self._last_work):
+            self._forget()
+            original()
+            return
         try:
             for work in dict.fromkeys(work for work, _ in self._last_work):
                 work([item for other, item in self._last_work if other is work])
+            joint = self._joint
+            self._forget()
+            with self._connection.wrap_database_errors:
+                (joint.commit if joint else original)()
         except BaseException:
-            self._connection._rollback()
+            # Django does this only after its own errors, and else would keep the `on_commit` hooks.
+            self._connection.run_on_commit = []
+            with contextlib.suppress(Error):
+                self._connection.rollback()
             raise
-        joint = self._joint
-        self._forget()
-        with self._connection.wrap_database_errors:
-            (joint.commit if joint else original)()
 
     def _rollback(self, original: Callable[[], None]) -> None:
         joint = self._joint

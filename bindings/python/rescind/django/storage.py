@@ -154,7 +154,8 @@ class Storage(FileSystemStorage):
         self._make_directories(os.path.dirname(self._final_path(name)))
         wanted, taken = name, list[str]()
         with self._transaction() as transaction:
-            # OWN_NEW_FILES
+            # A rollback must remove an image that was resized in place, too.
+            transaction.own_new_files()
             while len(taken) < _MOST_NAMES_TRIED:
                 path = os.path.relpath(self._final_path(name), self.location)
                 # A subclass that insists on a name means to overwrite it.
@@ -227,6 +228,5 @@ def configured() -> dict[str, Storage]:
 def in_use() -> list[Storage]:
     """One for each directory and database, of those in STORAGES and those that fields have."""
     alive = filter(None, (reference() for reference in _instances.copy()))
-    # A subclass may have no directory yet, and a setting may be None.
-    placed = (each for each in alive if getattr(each, "base_location", None) is not None)
-    return list({(each.location, each.using): each for each in placed if each.location}.values())
+    # A storage for static files has no directory unless STATIC_ROOT is set.
+    return list({(each.location, each.using): each for each in alive if each.location}.values())

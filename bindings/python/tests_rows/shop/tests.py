@@ -157,9 +157,12 @@ class Transactions(InOwnMedia, TransactionTestCase):
     def test_a_directory_that_another_program_removes_leaves_nothing_stuck(self):
         with self.assertRaisesRegex(rescind.Error, "could not be undone"), transaction.atomic():
             add("first")
+            transaction.on_commit(self.fail)
             with rolled_back():
                 save("directory/name")
                 shutil.rmtree(self.media / "directory")
+        with transaction.atomic():
+            Album.objects.create()
         self.assert_files()
         self.assertEqual(Photo.objects.count(), 0)
 
@@ -190,7 +193,9 @@ class Transactions(InOwnMedia, TransactionTestCase):
         self.assertEqual(default_storage.size("large"), 32 << 20)
         with TemporaryUploadedFile("moved", "text/plain", 0, None) as upload, transaction.atomic():
             inode = os.stat(upload.temporary_file_path()).st_ino
-            self.assertEqual(os.stat(default_storage.path(default_storage.save(None, upload))).st_ino, inode)
+            self.assertEqual(
+                os.stat(default_storage.path(default_storage.save(None, upload))).st_ino, inode
+            )
 
     def test_reads_and_other_requests_issue_no_sql(self):
         with transaction.atomic():

@@ -1,4 +1,4 @@
-"""Each view that writes takes `fail`: to raise, to have its COMMIT refused, or a point to die at."""
+"""Each view that writes takes `fail`: to raise, have its COMMIT refused, or a point to die at."""
 
 import functools
 import hashlib
