@@ -1678,7 +1678,7 @@ rescind_status rescind_transaction_set_label(rescind_transaction *transaction, c
 
 /**
  * Names the GID in advance, as the transaction's label, so that `rescind_transaction_prepare` need
- * not sync the log. The price: after a power cut, or in a copy, the transaction is found prepared if
+ * not sync the log. The price: after a power cut or a remount, the transaction is found prepared if
  * it has anything to undo, even if it never got so far. So commit it then only if your own log says
  * that the prepare had returned. One that has nothing to undo may be forgotten.
  * Errors: those of `rescind_transaction_set_label`, whose place it takes.

@@ -189,7 +189,7 @@ impl Transaction {
     }
 
     /// Names the GID in advance, as the transaction's label, so that [`prepare`](Self::prepare) need
-    /// not sync the log. The price: after a power cut, or in a copy, the transaction is found prepared
+    /// not sync the log. The price: after a power cut or a remount, the transaction is found prepared
     /// if it has anything to undo, even if it never got so far. So commit it then only if your own
     /// log says that `prepare` had returned. One that has nothing to undo may be forgotten.
     ///

@@ -1,5 +1,4 @@
-//! A host with a log of its own saves the syncs of a prepare and of its commit. A copy of the root
-//! stands for a power cut that takes all that is written later.
+//! A host with a log of its own saves the syncs of a prepare and of its commit.
 
 use rescind::ErrorKind;
 use rescind::store::{Options, Store, Transaction};
@@ -13,6 +12,12 @@ fn power() -> Options {
 
 fn open(place: &Place) -> Store {
     rescind::open(place.at(""), power()).unwrap()
+}
+
+/// What a power cut leaves if it takes all that is written later. The hint would vouch for the rest.
+fn cut(place: &Place) -> Place {
+    let copy = place.copy();
+    std::fs::remove_file(copy.at(".rescind/hint")).map(|()| copy).unwrap()
 }
 
 fn upload(store: &Store, gid: &str, name: &str) -> Transaction {
@@ -62,9 +67,9 @@ fn a_loss_leaves_a_declared_transaction_prepared_until_it_is_decided() {
     undeclared.set_label(b"label").and_then(|()| undeclared.create("lost", b"", 0o644)).unwrap();
     let _open = [upload(&store, "gid", "new"), upload(&store, "gid", "lost too")];
     for commits in [true, false] {
-        let copy = place.copy();
+        let copy = cut(&place);
         open(&copy).drain().unwrap();
-        let copy = copy.copy();
+        let copy = cut(&copy);
         let store = open(&copy);
         assert_eq!(store.prepared().unwrap(), [b"gid"]);
         assert!(!copy.at("lost").exists() && !copy.at("lost too").exists());
@@ -74,7 +79,7 @@ fn a_loss_leaves_a_declared_transaction_prepared_until_it_is_decided() {
         }
         store.verify().unwrap();
         drop(store);
-        assert!(open(&copy.copy()).unfinished().unwrap().is_empty());
+        assert!(open(&cut(&copy)).unfinished().unwrap().is_empty());
         assert_eq!(copy.at("new").exists(), commits);
     }
 }
@@ -93,7 +98,7 @@ fn a_rollback_to_the_start_keeps_the_declaration() {
         store.erase().unwrap();
     }
     transaction.create("new", b"", 0o644).unwrap();
-    assert_eq!(open(&place.copy()).prepared().unwrap(), [b"gid"]);
+    assert_eq!(open(&cut(&place)).prepared().unwrap(), [b"gid"]);
 }
 
 #[test]

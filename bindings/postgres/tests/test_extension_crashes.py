@@ -73,6 +73,8 @@ class CrashesTest(ExtensionCase):
         # The store's log is not synced again, so this is what a power cut may leave.
         synced = self.sandbox.root()
         subprocess.run(["cp", "-aT", self.root, synced], check=True)
+        # It would show that the file system has stayed mounted.
+        (synced / ".rescind/hint").unlink()
         committing.sql("COMMIT")
         self.server.stop("immediate")
         shutil.rmtree(self.root)
@@ -93,7 +95,7 @@ class CrashesTest(ExtensionCase):
                 session.sql(f"BEGIN; {add(number)} COMMIT")
             strace.terminate()
         # The WAL writer may get to a flush first.
-        self.assertIn(trace.read_text().count("sync("), range(40, 51))
+        self.assertIn(trace.read_text().count("sync("), range(30, 51))
 
     def test_a_terminated_or_killed_backend(self):
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -33,6 +33,9 @@ AFTER = {
     "marked": (b"old", 0o644, {"user.new": b"2"}),
 }
 
+BREAK_THE_LOG = """BEGIN; SELECT rescind.listdir();
+    SET LOCAL interrupter.break_log_at = 'before commit'; COMMIT;"""
+
 
 class FilesTest(ExtensionCase):
     def test_every_change_follows_every_ending(self):
@@ -218,10 +221,12 @@ class FilesTest(ExtensionCase):
 
     def test_a_failed_sync_in_commit_leaves_files_and_tables_agreeing(self):
         self.hold_worker()
-        commit = "BEGIN; {} SET LOCAL interrupter.break_log_at = '{}'; COMMIT"
-        self.refused(commit.format(add("a"), "before pre-commit"), "a sync failed")
+        self.refused(f"{BREAK_THE_LOG} BEGIN; {add('a')} COMMIT", "a sync failed")
         self.assert_agree()
-        output = self.sql(commit.format(add("b"), "before commit"))
+        # Only a commit that has an old file to free syncs the store's log.
+        replace = "SELECT rescind.unlink('b'), rescind.create('b');"
+        breaking = "SET LOCAL interrupter.break_log_at = 'before commit';"
+        output = self.sql(f"{add('b')} BEGIN; {replace} {breaking} COMMIT")
         self.assertRegex(output, "WARNING: .*a sync failed")
         self.assert_agree("b")
 
@@ -229,8 +234,7 @@ class FilesTest(ExtensionCase):
         idle, busy = self.session(), self.session()
         idle.sql(add("a"))
         busy.sql(f"BEGIN; {add('b')}")
-        broken = f"BEGIN; {add('c')} SET LOCAL interrupter.break_log_at = 'before pre-commit'; COMMIT"
-        self.refused(broken, "a sync failed")
+        self.refused(f"{BREAK_THE_LOG} BEGIN; {add('c')} COMMIT", "a sync failed")
         idle.sql(add("d"))
         busy.sql("ROLLBACK")
         idle.sql(add("b"))

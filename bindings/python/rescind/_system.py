@@ -90,3 +90,15 @@ def acting_as(owner: os.stat_result | None) -> Iterator[None]:
     finally:
         _libc.setfsuid(user)
         _libc.setfsgid(group)
+
+
+def real_path(path: bytes) -> bytes:
+    """As `os.path.realpath`, but the kernel does the walking, which is several times faster."""
+    try:
+        descriptor = os.open(path, os.O_PATH)
+    except OSError:
+        return os.path.realpath(path)
+    try:
+        return os.readlink(b"/proc/self/fd/%d" % descriptor)
+    finally:
+        os.close(descriptor)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import rescind
 from rescind.dbapi import begin
@@ -243,7 +244,7 @@ class JointCases:
             self.assert_agree()
             outcomes.add(victim in self.rows())
             # Or each kill would leave the next one more old rows to delete, and so more points.
-            with begin(self.store, self.db) as txn:
+            with rescind.open(self.root) as store, begin(store, self.db) as txn:
                 txn.chmod(*self.rows(), 0o644)
         self.assertEqual(outcomes, {True, False})
         self.assertGreater(number, 15)
@@ -306,21 +307,35 @@ class JointCases:
         self.assert_agree("new")
 
     def test_an_upload_makes_four_syncs_and_old_rows_go(self):
-        before, count = self.store.counters().syncs, self.uploads_to_sweep
+        before, count = self.store.counters().syncs, 40
         for number in range(count):
             with begin(self.store, self.db) as txn:
                 self.add(txn, f"{number}")
         # The log grows now and then, and takes a checkpoint.
         self.assertIn(self.store.counters().syncs - before, range(4 * count, 4 * count + 10))
-        self.assertLess(len(self.rows("SELECT gid, removals FROM rescind_commits")), count - 10)
+        self.assertLess(len(self.rows("SELECT gid, removals FROM rescind_commits")), 20)
         self.assert_agree()
 
     def test_a_row_stays_until_the_stores_decision_is_durable(self):
-        for number in range(3):
-            with begin(self.store, self.db) as txn:
-                self.add(txn, f"{number}")
+        def has_row(txn):
             gids = self.rows("SELECT gid, removals FROM rescind_commits")
-            self.assertIn(str(txn.xid), [gid.split(":")[1] for gid in gids])
+            return str(txn.xid) in [gid.split(":")[1] for gid in gids]
+
+        def sweep_with_no_sync_of_the_log():
+            with rescind.open(self.root, wait=False) as store, begin(store, self.db) as txn:
+                txn.unlink(spares.pop())
+
+        spares = ["first", "second"]
+        for name in spares:
+            (self.root / name).touch()
+        with begin(self.store, self.db) as upload:
+            self.add(upload, "new")
+        with mock.patch("rescind._joint.removals.remove"):
+            sweep_with_no_sync_of_the_log()
+        self.assertTrue(has_row(upload))
+        self.store.drain()
+        sweep_with_no_sync_of_the_log()
+        self.assertFalse(has_row(upload))
 
     def test_threads(self):
         def work(thread):

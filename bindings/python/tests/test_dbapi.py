@@ -17,8 +17,6 @@ from rescind.dbapi import begin
 
 
 class SqliteCases(JointCases):
-    uploads_to_sweep = 15
-
     def make_database(self):
         self.path = self.folder / os.fsdecode(b"app \xff?.db")
 

@@ -15,9 +15,6 @@ from rescind.dbapi import begin
 
 
 class PostgresCases(JointCases):
-    # Each commit has one chance in 16 of deleting the old rows.
-    uploads_to_sweep = 400
-
     def make_database(self):
         self.name = servers.new_database()
 

@@ -13,7 +13,7 @@ from django.test.utils import iter_test_cases
 
 # Each must still fail, or it no longer belongs here.
 CANNOT_PASS = {
-    "test_deconstruction": "it expects FileSystemStorage's own import path",
+    "FileSystemStorageTests.test_deconstruction": "it expects that class's own import path",
     "test_os_open_flags_deprecation_warning": "it expects no subclass between it and the warning",
     "test_race_condition": "it expects `os.listdir` to show no `.rescind`",
     "test_remove_race_handling": "it replaces `os.remove`, and the store does the removing",
@@ -24,8 +24,8 @@ class Runner(DiscoverRunner):
     def build_suite(self, *arguments, **options):
         suite = super().build_suite(*arguments, **options)
         for test in iter_test_cases(suite):
-            if (name := test._testMethodName) in CANNOT_PASS:
-                method = getattr(test, name)
+            if test.id().endswith(tuple(CANNOT_PASS)):
+                method = getattr(test, name := test._testMethodName)
                 setattr(test, name, unittest.expectedFailure(lambda method=method: method()))
         return suite
 

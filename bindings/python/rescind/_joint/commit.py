@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 
 from rescind._joint import gate, recovery, removals
@@ -17,6 +18,10 @@ from rescind.transaction import Savepoint, Transaction
 
 Savepoints = dict[JointTransaction, Savepoint]
 
+# A process's first commit in a store deletes the old rows, and so does every so many after it.
+_COMMITS_PER_SWEEP = 16
+_commits: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
+
 
 class Joint:
     def __init__(self, database: Database, contact: Callable[[], Contact] | None = None) -> None:
@@ -27,7 +32,9 @@ class Joint:
 
     def join(self, store: Store, timeout: float = 0, label: str | None = None) -> JointTransaction:
         if store not in self.transactions:
-            recovery.recover(store, None if self.database.may_block_others else self._contact)
+            # Otherwise that is left until the transaction has ended.
+            if not self.database.may_block_others:
+                recovery.recover(store, self._contact)
             self.transactions[store] = JointTransaction(store, timeout, label)
         return self.transactions[store]
 
@@ -81,6 +88,7 @@ class Joint:
         for store in changed:
             with logged("deleting old rows failed"):
                 self._sweep(self.database.sweep_after_commit, store, changed[store])
+            _commits[store] = _commits.get(store, 0) + 1
         self._recover()
 
     def _prepare(self, gates: contextlib.ExitStack) -> dict[Store, Gid]:
@@ -110,7 +118,8 @@ class Joint:
         return gids
 
     def _sweep(self, how: Callable[..., None], store: Store, gid: Gid) -> None:
-        how(gid.store, functools.partial(recovery.finished, store))
+        if _commits.get(store, 0) % _COMMITS_PER_SWEEP == 0:
+            how(gid.store, functools.partial(recovery.finished, store))
 
     def _follow(self, store: Store, *, is_changed: bool) -> None:
         transaction = self.transactions[store]

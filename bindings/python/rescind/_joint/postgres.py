@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,6 @@ from rescind._joint.database import COLUMNS, TABLE, Contact, Database, InDoubt
 _IDLE, _IN_ERROR = 0, 3
 # Bad data, a constraint, a serialization failure, and a trigger's exception.
 _REFUSALS = ("22", "23", "40", "P0")
-_COMMITS_PER_SWEEP = 16
 # An advisory lock: two CREATE TABLE IF NOT EXISTS at once can fail.
 _MAKING_THE_TABLE = int.from_bytes(b"rescind", "big")
 
@@ -26,10 +26,13 @@ _SCHEMA = f"""coalesce(
     (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('{TABLE}')),
     (SELECT oid FROM pg_namespace WHERE nspname = current_schema()))"""
 _LOOK = f"""SELECT {_PLACE}, oid::text, quote_ident(nspname),
-    to_regclass(quote_ident(nspname) || '.{TABLE}') IS NOT NULL,
-    CASE current_setting('synchronous_commit')
-        WHEN 'off' THEN set_config('synchronous_commit', 'local', true) END
+    to_regclass(quote_ident(nspname) || '.{TABLE}') IS NOT NULL
     FROM pg_namespace WHERE oid = coalesce(%s::oid, {_SCHEMA})"""
+_WAIT_FOR_THE_DISK = """CASE current_setting('synchronous_commit')
+    WHEN 'off' THEN set_config('synchronous_commit', 'local', true) END"""
+
+# The place and the table of each connection that has found its table. Looking takes a millisecond.
+_known: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
 class Postgres(Database):
@@ -98,8 +101,8 @@ class Postgres(Database):
             self.rollback()
 
     def _look(self, schema: str | None) -> str | None:
-        """Finds the table, has the commit wait for the disk, and gives the place."""
-        for server, schema_id, name, has_table, _ in self.query(_LOOK, schema):
+        """Finds the table, and gives the place."""
+        for server, schema_id, name, has_table in self.query(_LOOK, schema):
             self._table, self._has_table = f"{name.replace('%', '%%')}.{TABLE}", has_table
             # Connections may differ in their search path, so the place includes the schema.
             return f"{server}-{schema_id}"
@@ -112,28 +115,36 @@ class Postgres(Database):
 
     def start_commit(self) -> str:
         self.begin()
+        if self.connection in _known:
+            known, self._table = _known[self.connection]
+            return known
         place = self._look(None)
         if place is None:
             raise self._driver.ProgrammingError(f"the search path has no schema for {TABLE}")
+        if self._has_table:
+            _known[self.connection] = place, self._table
         self._make_table()
         return place
 
     def record(self, gid: Gid, removals: str) -> None:
-        self.query(f"INSERT INTO {self._table} VALUES (%s, %s)", str(gid), removals)
+        insert = f"INSERT INTO {self._table} VALUES (%s, %s) RETURNING {_WAIT_FOR_THE_DISK}"
+        try:
+            self.query(insert, str(gid), removals)
+        except BaseException:
+            _known.pop(self.connection, None)
+            raise
 
     def is_refusal(self, error: BaseException) -> bool:
         state = getattr(error, "pgcode" if self._is_psycopg2 else "sqlstate", None)
         return isinstance(state, str) and state.startswith(_REFUSALS)
 
     def make_durable(self) -> None:
-        """`start_commit` has seen to it."""
+        """`record` has seen to it."""
 
     def sweep_before_commit(self, store: str, finished: Callable[[list[str]], list[str]]) -> None:
         """Reading the table there would make serializable transactions fail each other."""
 
     def sweep_after_commit(self, store: str, finished: Callable[[list[str]], list[str]]) -> None:
-        if secrets.randbelow(_COMMITS_PER_SWEEP):
-            return
         try:
             self._begin_own()
             self.query("SET LOCAL synchronous_commit = off")
@@ -157,6 +168,7 @@ class Postgres(Database):
         if not is_ours and not (is_trusted and self._look(None)):
             raise InDoubt
         self._make_table()
+        self.query(f"SELECT {_WAIT_FOR_THE_DISK}")
         # This waits for the owner's transaction, whose COMMIT may still be on its way.
         self.query(f"INSERT INTO {self._table} VALUES (%s, NULL) ON CONFLICT DO NOTHING", str(gid))
         [(removals,)] = self.query(f"SELECT removals FROM {self._table} WHERE gid = %s", str(gid))

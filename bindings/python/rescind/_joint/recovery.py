@@ -54,13 +54,8 @@ def drain(store: Store) -> None:
         store.drain(set_aside=True)
 
 
-def recover(
-    store: Store, contact: Callable[[], Contact] | None, *, is_trusted: bool = False
-) -> bool:
-    """Says whether nothing failed, and raises nothing. Usually it only lists one directory.
-
-    With no `contact` it leaves the transactions that only the database can decide.
-    """
+def recover(store: Store, contact: Callable[[], Contact], *, is_trusted: bool = False) -> bool:
+    """Says whether nothing failed, and raises nothing. Usually it only lists one directory."""
     with logged("recovering files failed"):
         if store not in _doubts:
             _restore_claims(store)
@@ -83,7 +78,7 @@ def recover(
 
 
 def _try_to_finish(
-    store: Store, name: str, contact: Callable[[], Contact] | None, is_trusted: bool
+    store: Store, name: str, contact: Callable[[], Contact], is_trusted: bool
 ) -> bool:
     with logged(f"finishing the transaction {name} failed"):
         if claim := Claim.take_over(store._root.home, name):
@@ -99,14 +94,12 @@ def doubts(store: Store, contact: Contact) -> set[str]:
 
 
 def finish(
-    store: Store, claim: Claim, contact: Callable[[], Contact] | None, *, is_trusted: bool = False
+    store: Store, claim: Claim, contact: Callable[[], Contact], *, is_trusted: bool = False
 ) -> bool | None:
     """Lets go of the claim, and says whether the transaction committed, if that is known."""
     try:
         gid, has_committed = claim.gid, False
         if gid is not None:
-            if contact is None:
-                return None
             way = contact()
             known = _doubts.get(store, set())
             if (way.address, claim.name) in known and not is_trusted:

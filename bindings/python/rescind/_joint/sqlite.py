@@ -17,7 +17,7 @@ from typing import Any
 
 from rescind._joint.claims import Gid
 from rescind._joint.database import COLUMNS, TABLE, Contact, Database, InDoubt
-from rescind._system import facts_of, sync
+from rescind._system import facts_of, real_path, sync
 
 # Such a database ends with its process, and all its transactions with it.
 IN_MEMORY = "memory"
@@ -83,7 +83,7 @@ class Sqlite(Database):
     def _place(self) -> str:
         if not self.path:
             return IN_MEMORY
-        facts = facts_of(os.path.realpath(self.path))
+        facts = facts_of(real_path(self.path))
         return f"sqlite-{facts.inode:x}-{facts.born_ns:x}"
 
     def start_commit(self) -> str:

@@ -24,7 +24,7 @@ from rescind._joint.claims import Claim, Gid
 from rescind._joint.removals import Removals, identity_of, is_directory, is_still
 from rescind._native import Conflict, Error, Status, function
 from rescind._operations import DEFAULT_MODE, Kind, Operation, publishing
-from rescind._system import sync
+from rescind._system import real_path, sync
 from rescind.store import Store
 from rescind.transaction import Outcome, Savepoint, Transaction, _set_timeout, _stage_file
 
@@ -118,7 +118,7 @@ class JointTransaction(Transaction):
         """None for a path that the store would refuse, or that ends in dots."""
         above, name = os.path.split(os.path.join(self._root.path, c_string(path)).rstrip(b"/"))
         inside = os.path.join(self._root.path, b"")
-        real = os.path.join(os.path.realpath(above), name)
+        real = os.path.join(real_path(above), name)
         key = real.removeprefix(inside)
         is_plain = name not in (b".", b"..") and key.split(b"/")[0] != STORE_DIRECTORY
         return key if is_plain and key != real else None
@@ -329,7 +329,9 @@ class JointTransaction(Transaction):
             with _discarded_on_failure(staged):
                 yield staged
                 with gate.passing(self._root.home):
-                    self._do(publishing(staged, path))
+                    super()._run([publishing(staged, path)])
+            if key:
+                self._note(key, _OWN)
         elif key and (change or may_replace):
             old = change.old if change and not may_replace else None
             with self._staging_for_later(key, old) as staged:
@@ -365,10 +367,10 @@ class JointTransaction(Transaction):
         # Once the store has committed, only the claim says that there are files to remove.
         if is_durable and self._removals():
             sync(self._root.home)
-        if self._has_records():
-            super().prepare(str(gid))
-        else:
+        if self._removals() and not self._has_records():
             super().commit()
+        else:
+            super().prepare(str(gid))
 
     def _commit_alone(self, *, with_removals: bool) -> None:
         """For files that no row goes with."""

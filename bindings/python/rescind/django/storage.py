@@ -75,6 +75,9 @@ class Storage(FileSystemStorage):
             raise SuspiciousFileOperation(f"The path {name!r} leads into {_STORE}.")
         return path
 
+    def _from_root(self, name: str) -> str:
+        return self._final_path(name).removeprefix(self.location).lstrip("/")
+
     def _seen_at(self, name: str) -> str | None:
         """Where the file is for this thread's transaction; None if that has deleted it."""
         final = self._final_path(name)
@@ -151,13 +154,13 @@ class Storage(FileSystemStorage):
         return name not in _taken.get() and super().is_name_available(name, max_length)
 
     def _save(self, name: str, content: Any) -> str:
-        self._make_directories(os.path.dirname(self._final_path(name)))
         wanted, taken = name, list[str]()
+        path = self._from_root(name)
+        self._make_directories(os.path.dirname(os.path.join(self.location, path)))
         with self._transaction() as transaction:
             # A rollback must remove an image that was resized in place, too.
             transaction.own_new_files()
             while len(taken) < _MOST_NAMES_TRIED:
-                path = os.path.relpath(self._final_path(name), self.location)
                 # A subclass that insists on a name means to overwrite it.
                 may_replace = self._allow_overwrite or name in taken  # type: ignore[attr-defined]
                 try:
@@ -168,6 +171,7 @@ class Storage(FileSystemStorage):
                     taken.append(name)
                 with _setting(_taken, tuple(taken)):
                     name = self.get_available_name(wanted, _max_length.get())
+                path = self._from_root(name)
             raise FileExistsError(f"Other transactions hold every name tried for {wanted!r}.")
 
     def _make_directories(self, directory: str) -> None:
@@ -207,10 +211,9 @@ class Storage(FileSystemStorage):
         final = self._final_path(name)
         if not self.exists(name):
             return
-        path = os.path.relpath(final, self.location)
         with contextlib.suppress(FileNotFoundError), self._transaction() as transaction:
             is_directory = os.path.isdir(final) and not os.path.islink(final)
-            (transaction.rmdir if is_directory else transaction.unlink)(path)
+            (transaction.rmdir if is_directory else transaction.unlink)(self._from_root(name))
 
 
 def configured() -> dict[str, Storage]:
