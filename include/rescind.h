@@ -1683,8 +1683,7 @@ rescind_status rescind_transaction_set_label(rescind_transaction *transaction, c
  * that the prepare had returned. One that has nothing to undo may be forgotten.
  * Errors: those of `rescind_transaction_set_label`, whose place it takes.
  */
-rescind_status rescind_transaction_declare_gid(rescind_transaction *transaction,
-                                               const char *gid);
+rescind_status rescind_transaction_declare_gid(rescind_transaction *transaction, const char *gid);
 
 /**
  * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change

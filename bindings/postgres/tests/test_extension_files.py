@@ -33,8 +33,8 @@ AFTER = {
     "marked": (b"old", 0o644, {"user.new": b"2"}),
 }
 
-BREAK_THE_LOG = """BEGIN; SELECT rescind.listdir();
-    SET LOCAL interrupter.break_log_at = 'before commit'; COMMIT;"""
+BREAK_THE_LOG = """BEGIN; SELECT rescind.create('to map the log');
+    SET interrupter.break_log_at = 'after abort'; ROLLBACK;"""
 
 
 class FilesTest(ExtensionCase):

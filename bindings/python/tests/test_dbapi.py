@@ -59,6 +59,17 @@ class Wal(SqliteCases, unittest.TestCase):
             sql(self.db, "INSERT INTO photos VALUES ('new', 'data', 1)")
         self.assert_agree("old", "new")
 
+    if sys.version_info >= (3, 12):
+
+        def test_either_value_of_the_attribute_autocommit(self):
+            for self.db.autocommit in (False, True):
+                with self.assertRaises(KeyError), begin(self.store, self.db) as txn:
+                    self.add(txn, "lost")
+                    raise KeyError
+                with begin(self.store, self.db) as txn:
+                    self.add(txn, str(self.db.autocommit))
+            self.assert_agree("old", "False", "True")
+
     def test_the_connections_factories_are_left_alone(self):
         self.db.row_factory, self.db.text_factory = lambda *_: "row", str.upper
         with begin(self.store, self.db) as txn:

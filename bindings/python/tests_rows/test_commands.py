@@ -120,6 +120,10 @@ class Sqlite(Cases, unittest.TestCase):
         self.site.script(
             "import os; os.umask(0o77); swap_and_die(after_commit=True)", status=KILLED
         )
+        self.site.manage("rescind_backup", self.site.folder / "backup")
+        self.site.script(
+            "import os; os.umask(0o77); swap_and_die(after_commit=True)", status=KILLED
+        )
         others = [path for path in self.site.media.rglob("*") if path.owner() != "nobody"]
         self.assertEqual([path.name[:5] for path in others], ["rows:"])
         # That user may not be able to read this Python's own files, so root imports them.

@@ -29,4 +29,5 @@ class Suites(unittest.TestCase):
 
     def test_djangos_own(self):
         output = Site(self, "delete").python("-m", "upstream")
+        self.assertNotIn("skipped", output)
         self.assertGreater(int(re.search(r"Ran (\d+) tests", output)[1]), 150)

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 
-from rescind._joint import gate, recovery, removals
+from rescind._joint import barrier, recovery, removals
 from rescind._joint.claims import Gid
 from rescind._joint.database import Contact, Database
 from rescind._joint.recovery import ignoring, logged
@@ -69,8 +69,8 @@ class Joint:
         """Raises only if the database did not say that it has committed."""
         may_have_committed = False
         try:
-            with contextlib.ExitStack() as gates:
-                changed = self._prepare(gates)
+            with contextlib.ExitStack() as barriers:
+                changed = self._prepare(barriers)
                 may_have_committed = True
                 try:
                     self.database.commit()
@@ -91,7 +91,7 @@ class Joint:
             _commits[store] = _commits.get(store, 0) + 1
         self._recover()
 
-    def _prepare(self, gates: contextlib.ExitStack) -> dict[Store, Gid]:
+    def _prepare(self, barriers: contextlib.ExitStack) -> dict[Store, Gid]:
         for error in self._spoiled.values():
             raise error
         for transaction in self.transactions.values():
@@ -109,9 +109,9 @@ class Joint:
         gids = {store: each._claim.gid_for(place) for store, each in changed.items()}
         for store, gid in gids.items():
             self.database.record(gid, removals.encode(changed[store]._removals()))
-        # Only now: whoever is inside a gate should not be waiting for the database's write lock.
+        # Only now: whoever is inside a barrier should not be waiting for the database's write lock.
         for home in sorted({store._root.home for store in changed}):
-            gates.enter_context(gate.passing(home))
+            barriers.enter_context(barrier.passing(home))
         for store, gid in gids.items():
             changed[store]._prepare_as(gid, store._durability == "power")
             self._sweep(self.database.sweep_before_commit, store, gid)

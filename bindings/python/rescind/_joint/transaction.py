@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 from rescind._handle import Path, c_string, check
 from rescind._home import STORE_DIRECTORY
-from rescind._joint import gate, removals
+from rescind._joint import barrier, removals
 from rescind._joint.claims import Claim, Gid
 from rescind._joint.removals import Removals, identity_of, is_directory, is_still
 from rescind._native import Conflict, Error, Status, function
@@ -328,7 +328,7 @@ class JointTransaction(Transaction):
         if staged:
             with _discarded_on_failure(staged):
                 yield staged
-                with gate.passing(self._root.home):
+                with barrier.passing(self._root.home):
                     super()._run([publishing(staged, path)])
             if key:
                 self._note(key, _OWN)
@@ -374,7 +374,7 @@ class JointTransaction(Transaction):
 
     def _commit_alone(self, *, with_removals: bool) -> None:
         """For files that no row goes with."""
-        with gate.passing(self._root.home):
+        with barrier.passing(self._root.home):
             keys = list(filter(self._put_off_at, self._changes))
             self._catch_up_waiting([k for k in keys if with_removals or not self._is_removed(k)])
             super().commit()

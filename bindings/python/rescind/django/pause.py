@@ -13,7 +13,7 @@ from django.db import connections
 
 from rescind._home import STORE_DIRECTORY
 from rescind._inspecting import placed_by
-from rescind._joint import claims, gate, recovery
+from rescind._joint import barrier, claims, recovery
 from rescind._native import Status
 from rescind.django import stores
 from rescind.django.storage import Storage
@@ -67,7 +67,7 @@ def while_paused(storage: Storage, work: Callable[[set[str]], _Result]) -> _Resu
     store, deadline = stores.store_at(storage.location), time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         stores.recover(storage.location, storage.using)
-        with gate.closing(store._root.home) as is_closed:
+        with barrier.closing(store._root.home) as is_closed:
             deciding = set(filter(claims.Gid.parse, claims.names_in(store._root.home)))
             if is_closed and deciding <= recovery.doubts(store, stores.contact(storage.using)):
                 recovery.drain(store)

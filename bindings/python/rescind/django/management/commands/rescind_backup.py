@@ -17,7 +17,7 @@ from django.core.files.storage import storages
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from rescind._joint import taken_back
-from rescind._system import make_directories, sync, sync_file_system
+from rescind._system import acting_as, make_directories, sync, sync_file_system
 from rescind.django import fields, pause, stores
 from rescind.django.snapshots import Snapshot
 from rescind.django.storage import Storage
@@ -75,7 +75,8 @@ class _Media:
                 self._copied[path] = version
 
     def pin(self, uncommitted: set[str]) -> None:
-        self._files, links = {}, tempfile.mkdtemp(dir=self._links)
+        with acting_as(os.stat(self._links)):
+            self._files, links = {}, tempfile.mkdtemp(dir=self._links)
         for number, (path, version) in enumerate(self._versions().items()):
             if path in uncommitted:
                 continue
@@ -115,7 +116,8 @@ def _back_up(storage: Storage, folder: str) -> int:
     # If this process is killed, the links go when their time is up.
     links = os.fsdecode(os.path.join(home, taken_back.new_name("backup-" + os.urandom(8).hex())))
     with contextlib.ExitStack() as finally_:
-        os.mkdir(links, 0o700)
+        with acting_as(os.stat(home)):
+            os.mkdir(links, 0o700)
         finally_.callback(shutil.rmtree, links)
         media = _Media(storage, os.path.join(folder, "media"), links)
         media.copy_ahead()

@@ -1,7 +1,7 @@
-"""The gate that a backup closes, to see rows and files as of one moment.
+"""The barrier that a backup closes, to see rows and files as of one moment.
 
 Writers share a lock on the store's directory while they place a file or commit. They first pass
-a second lock, the turnstile, or a steady stream of them would never let the gate close.
+a second lock, the turnstile, or a steady stream of them would never let the barrier close.
 """
 
 from __future__ import annotations
@@ -29,27 +29,27 @@ def _lock_on(path: bytes) -> Iterator[int]:
 
 @contextlib.contextmanager
 def passing(home: bytes) -> Iterator[None]:
-    with _lock_on(home) as gate:
+    with _lock_on(home) as barrier:
         with _lock_on(home + b"/lock") as turnstile:
             fcntl.flock(turnstile, fcntl.LOCK_SH)
-            fcntl.flock(gate, fcntl.LOCK_SH)
+            fcntl.flock(barrier, fcntl.LOCK_SH)
         yield
 
 
 @contextlib.contextmanager
 def closing(home: bytes) -> Iterator[bool]:
-    """Says whether the gate is closed. If the writers inside are slow to leave, it is not."""
-    with _lock_on(home + b"/lock") as turnstile, _lock_on(home) as gate:
+    """Says whether the barrier is closed. If the writers inside are slow to leave, it is not."""
+    with _lock_on(home + b"/lock") as turnstile, _lock_on(home) as barrier:
         fcntl.flock(turnstile, fcntl.LOCK_EX)
         deadline = time.monotonic() + _CLOSING_SECONDS
-        while not (is_closed := _has_locked(gate)) and time.monotonic() < deadline:
+        while not (is_closed := _has_locked(barrier)) and time.monotonic() < deadline:
             time.sleep(0.001)
         yield is_closed
 
 
-def _has_locked(gate: int) -> bool:
+def _has_locked(barrier: int) -> bool:
     try:
-        fcntl.flock(gate, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(barrier, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
