@@ -1677,6 +1677,15 @@ rescind_status rescind_store_begin(const rescind_store *store,
 rescind_status rescind_transaction_set_label(rescind_transaction *transaction, const char *label);
 
 /**
+ * Names the GID in advance, as the transaction's label, so that `rescind_transaction_prepare` need
+ * not sync the log. The price: after a power cut or a remount, the transaction is found prepared if
+ * it has anything to undo, even if it never got so far. So commit it then only if your own log says
+ * that the prepare had returned. One that has nothing to undo may be forgotten.
+ * Errors: those of `rescind_transaction_set_label`, whose place it takes.
+ */
+rescind_status rescind_transaction_declare_gid(rescind_transaction *transaction, const char *gid);
+
+/**
  * Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
  * can reach the disk; any number of appends can share one flush.
  * Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;
@@ -1743,6 +1752,16 @@ rescind_status rescind_transaction_prepare(rescind_transaction *transaction,
 rescind_status rescind_store_commit_prepared(const rescind_store *store,
                                              const void *gid,
                                              size_t gid_bytes);
+
+/**
+ * `rescind_store_commit_prepared`, for a decision that is already durable in your own log. It shares
+ * the store's next sync, and a power cut before that leaves the transaction prepared. So keep the
+ * decision until a later `rescind_store_drain` or `rescind_store_step` has returned. A transaction
+ * that has removed or replaced files syncs at once, to free them.
+ */
+rescind_status rescind_store_commit_prepared_lazily(const rescind_store *store,
+                                                    const void *gid,
+                                                    size_t gid_bytes);
 
 /**
  * Aborts a prepared transaction.
@@ -2400,7 +2419,8 @@ typedef struct {
  * It inherits a group and a default ACL as it would at `path`, and takes the mode, owner and
  * attributes of a directory that is there. If it is never published, it goes when the transaction
  * ends. A tree that holds a mount gives EBUSY.
- * Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out.
+ * Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out,
+ * or of 128 in a store that Python has made private.
  */
 rescind_status rescind_transaction_stage(rescind_transaction *transaction,
                                          const char *path,
@@ -2444,6 +2464,16 @@ rescind_status rescind_store_stuck(const rescind_store *store, rescind_stuck **l
  * means. Free `*list` with `rescind_list_free`.
  */
 rescind_status rescind_store_kept(const rescind_store *store, rescind_kept **list, size_t *count);
+
+/**
+ * Lists the paths, from the root, at which an unfinished transaction has put a file or a directory,
+ * newest first. It may since have removed some. Free `*list` with `rescind_list_free`.
+ * Errors: RESCIND_ERR_NOT_FOUND.
+ */
+rescind_status rescind_store_placed(const rescind_store *store,
+                                    uint64_t xid,
+                                    const char ***list,
+                                    size_t *count);
 
 /**
  * Frees a list, with its strings. Null is allowed.

@@ -58,6 +58,20 @@ pub unsafe extern "C" fn rescind_transaction_set_label(
     run(|| unsafe { rescind_transaction::get_mut(transaction)?.set_label(text(label)?) })
 }
 
+/// Names the GID in advance, as the transaction's label, so that `rescind_transaction_prepare` need
+/// not sync the log. The price: after a power cut or a remount, the transaction is found prepared if
+/// it has anything to undo, even if it never got so far. So commit it then only if your own log says
+/// that the prepare had returned. One that has nothing to undo may be forgotten.
+/// Errors: those of `rescind_transaction_set_label`, whose place it takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_transaction_declare_gid(
+    transaction: *mut rescind_transaction,
+    gid: *const c_char,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe { rescind_transaction::get_mut(transaction)?.declare_gid(text(gid)?) })
+}
+
 /// Takes the record's keys, and logs how to undo a change to them. Flush `*position` before the change
 /// can reach the disk; any number of appends can share one flush.
 /// Errors: RESCIND_ERR_CONFLICT if an open or prepared transaction owns a key;
@@ -180,6 +194,22 @@ pub unsafe extern "C" fn rescind_store_commit_prepared(
     // SAFETY: the caller vouches for the pointers.
     run(|| unsafe {
         rescind_store::get(store)?.commit_prepared(input_array(gid.cast(), gid_bytes)?)
+    })
+}
+
+/// `rescind_store_commit_prepared`, for a decision that is already durable in your own log. It shares
+/// the store's next sync, and a power cut before that leaves the transaction prepared. So keep the
+/// decision until a later `rescind_store_drain` or `rescind_store_step` has returned. A transaction
+/// that has removed or replaced files syncs at once, to free them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_commit_prepared_lazily(
+    store: *const rescind_store,
+    gid: *const c_void,
+    gid_bytes: usize,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        rescind_store::get(store)?.commit_prepared_lazily(input_array(gid.cast(), gid_bytes)?)
     })
 }
 

@@ -76,7 +76,8 @@ fn copy_out(location: PathBuf, out: &mut [c_char]) -> Result<()> {
 /// It inherits a group and a default ACL as it would at `path`, and takes the mode, owner and
 /// attributes of a directory that is there. If it is never published, it goes when the transaction
 /// ends. A tree that holds a mount gives EBUSY.
-/// Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out.
+/// Errors: RESCIND_ERR_TOO_SMALL, which a `capacity` of 64 bytes more than the root's real path rules out,
+/// or of 128 in a store that Python has made private.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rescind_transaction_stage(
     transaction: *mut rescind_transaction,
@@ -175,6 +176,28 @@ pub unsafe extern "C" fn rescind_store_kept(
             |kept| [kept.path.as_deref().map_or(b"", bytes), bytes(&kept.location)],
             |kept, [path, location]| rescind_kept { path, location, is_partial: kept.is_partial },
         )
+    })
+}
+
+/// Lists the paths, from the root, at which an unfinished transaction has put a file or a directory,
+/// newest first. It may since have removed some. Free `*list` with `rescind_list_free`.
+/// Errors: RESCIND_ERR_NOT_FOUND.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rescind_store_placed(
+    store: *const rescind_store,
+    xid: u64,
+    list: *mut *mut *const c_char,
+    count: *mut usize,
+) -> rescind_status {
+    // SAFETY: the caller vouches for the pointers.
+    run(|| unsafe {
+        let mut paths = std::vec::Vec::new();
+        rescind_store::get(store)?.dump(xid, |record| {
+            let places = matches!(record.what, "create" | "replace" | "rename");
+            paths.extend(record.path.clone().filter(|_| places));
+            true
+        })?;
+        give_list((output(list)?, output(count)?), &paths, |path| [&path[..]], |_, [path]| path)
     })
 }
 
