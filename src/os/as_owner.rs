@@ -109,7 +109,7 @@ impl Disk for AsOwner {
     as_is! {
         close(fd: Fd) -> ();
         read(fd: Fd, offset: u64, into: &mut [u8]) -> Io<usize>;
-        write_in_place(fd: Fd) -> bool;
+        write_in_place(fd: Fd) -> Option<bool>;
         next_data(fd: Fd, offset: u64) -> Io<Option<(u64, u64)>>;
         sync(fd: Fd, reach: Reach) -> Io<()>;
         start_writeback(fd: Fd) -> ();

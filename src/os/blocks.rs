@@ -17,11 +17,12 @@ pub(super) fn unshare(file: BorrowedFd<'_>, offset: u64, size_bytes: u64) -> Io<
 }
 
 /// Btrfs takes the flag only for an empty file, and says nothing of any other.
-pub(super) fn write_in_place(file: BorrowedFd<'_>) -> bool {
+pub(super) fn write_in_place(file: BorrowedFd<'_>) -> Option<bool> {
     let is_btrfs = |found: fs::StatFs| found.f_type as u32 == libc::BTRFS_SUPER_MAGIC as u32;
     let flags = || fs::ioctl_getflags(file).unwrap_or(IFlags::NOCOW);
-    !fs::fstatfs(file).is_ok_and(is_btrfs)
-        || flags().contains(IFlags::NOCOW)
-        || fs::ioctl_setflags(file, flags() | IFlags::NOCOW).is_err()
-        || flags().contains(IFlags::NOCOW)
+    fs::fstatfs(file).is_ok_and(is_btrfs).then(|| {
+        flags().contains(IFlags::NOCOW)
+            || fs::ioctl_setflags(file, flags() | IFlags::NOCOW).is_err()
+            || flags().contains(IFlags::NOCOW)
+    })
 }

@@ -141,9 +141,10 @@ pub trait Disk: Send + Sync {
     fn unshare(&self, _fd: Fd, _offset: u64, _size_bytes: u64) -> Io<bool> {
         Ok(false)
     }
-    /// Asks that writes need no new blocks. False if that is granted only once the file is empty.
-    fn write_in_place(&self, _fd: Fd) -> bool {
-        true
+    /// Asks that writes need no new blocks. False if that is granted only once the file is empty, and
+    /// `None` on a file system that never copies on write unasked.
+    fn write_in_place(&self, _fd: Fd) -> Option<bool> {
+        None
     }
     /// Makes a hole, and keeps the size.
     fn punch(&self, fd: Fd, offset: u64, size_bytes: u64) -> Io<()>;

@@ -100,8 +100,8 @@ impl File {
         Ok(may_share)
     }
 
-    /// False if every write takes a new block, until the file is emptied and this is asked again.
-    pub fn write_in_place(&self) -> bool {
+    /// See [`Disk::write_in_place`].
+    pub fn write_in_place(&self) -> Option<bool> {
         self.disk.write_in_place(self.fd)
     }
 

@@ -11,7 +11,7 @@ use crate::ErrorKind;
 
 /// How the name starts of a directory in `.rescind` that holds the whole store. The rest is a secret,
 /// so that a web server which serves the root cannot be asked for the store's files.
-const PRIVATE: &[u8] = b".private-";
+pub(crate) const PRIVATE: &[u8] = b".private-";
 
 pub(crate) struct Home {
     pub disk: Arc<dyn Disk>,

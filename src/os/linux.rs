@@ -186,7 +186,7 @@ impl Disk for Linux {
         super::blocks::unshare(borrow(fd), offset, size_bytes)
     }
 
-    fn write_in_place(&self, fd: Fd) -> bool {
+    fn write_in_place(&self, fd: Fd) -> Option<bool> {
         super::blocks::write_in_place(borrow(fd))
     }
 

@@ -15,6 +15,7 @@ use crate::files::root::Root;
 use crate::os::disk::{Errno, Fd, Io, Open, Stat};
 use crate::os::error::{DIRECTORY, Error, Result};
 use crate::os::file::File;
+use crate::os::home;
 
 const KEPT: usize = 4;
 
@@ -37,11 +38,14 @@ pub(crate) fn refuse_root(root: &Root, dir: Fd, path: &[u8]) -> Result<()> {
     let home = File::open(&root.disk, dir, DIRECTORY.as_bytes(), Open::Lookup);
     let log = match home {
         Err(Errno::ACCESS) => return Ok(()),
-        home => home.and_then(|home| root.disk.stat(home.fd, b"log")),
+        home => home.and_then(|home| {
+            let is_store = |name: &Vec<u8>| name == b"log" || name.starts_with(home::PRIVATE);
+            home.names()?.iter().any(is_store).then_some(()).ok_or(Errno::NOENT)
+        }),
     };
     match log {
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
-        Ok(_) | Err(Errno::ACCESS) => {
+        Ok(()) | Err(Errno::ACCESS) => {
             let other = OsStr::from_bytes(path);
             let cause = std::format!(
                 "{other:?} is the root of another store: use that one, or finish its transactions and delete its {DIRECTORY}"

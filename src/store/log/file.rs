@@ -99,6 +99,9 @@ pub(crate) struct Log {
     pub mode: Mode,
     /// Otherwise the file system gives each write a new block, until the file has been emptied.
     pub is_in_place: bool,
+    /// A store through the mapping dirties a whole folio, and the next sync writes up to 2 MB. And on
+    /// a full Btrfs each page fault cleans the other pages, so a store across two would never end.
+    writes_by_call: bool,
     file: File,
     mappings: Mappings,
     progress: Part<Progress>,
@@ -119,9 +122,11 @@ impl Log {
         progress_offset: usize,
     ) -> Result<Self> {
         let file = home.file(FILE, mode.how_to_open())?;
+        let is_in_place = if mode.is_read_only { None } else { file.write_in_place() };
         Ok(Self {
             mode,
-            is_in_place: mode.is_read_only || file.write_in_place(),
+            is_in_place: is_in_place.unwrap_or(true),
+            writes_by_call: mode.is_power || is_in_place.is_some(),
             file,
             mappings: Mappings::default(),
             progress: carver.at(progress_offset, 1),
@@ -236,8 +241,11 @@ impl Log {
         assert!(offset + stride < self.segment_bytes() as usize);
         let base = self.mappings.get(&self.file, extent, self.segment_bytes(), guard)?;
         let (first, seed) = (base.wrapping_add(offset), position ^ self.mode.salt);
-        if self.mode.is_power {
-            let unsynced = position.saturating_sub(self.progress.synced.load(Acquire));
+        if self.writes_by_call {
+            let unsynced = match self.mode.is_power {
+                true => position.saturating_sub(self.progress.synced.load(Acquire)),
+                false => u64::MAX,
+            };
             let header = Header { distance: unsynced.try_into().unwrap_or(u32::MAX), ..header };
             let mut bytes = match stride {
                 ..=memory::UNASKED_BYTES => SmallVec::<[u8; 512]>::from_elem(0, stride),
@@ -270,9 +278,8 @@ impl Log {
         guard: &Guard,
     ) -> Result<()> {
         let base = self.mappings.get(&self.file, extent, self.segment_bytes(), guard)?;
-        // A store through the mapping dirties a whole folio, and the next sync writes up to 2 MB.
         // A failed write may have left a record whole, so it must not be taken back.
-        if !self.mode.is_power
+        if !self.writes_by_call
             || self.file.write(self.file_offset(extent, position), bytes).is_err()
         {
             let first = base.wrapping_add(self.split(position).1 as usize);
