@@ -195,6 +195,18 @@ fn what_was_moved_into_a_stage_is_kept_unless_it_is_committed_in_its_place() {
 }
 
 #[test]
+fn a_file_that_is_moved_in_may_be_declared_the_transactions_own() {
+    let place = Place::with(&["upload"]);
+    let_the_clock_tick();
+    let store = place.open();
+    let mut transaction = store.begin().unwrap();
+    let staged = transaction.own_new_files().and_then(|()| transaction.stage_file("file")).unwrap();
+    fs::rename(place.at("upload"), &staged).unwrap();
+    transaction.publish(staged).and_then(|()| transaction.rollback(true)).unwrap();
+    assert_eq!((place.at("file").exists(), kept(&place, &store)), (false, vec![]));
+}
+
+#[test]
 fn an_original_that_was_cut_short_is_reported_and_one_that_grew_goes_back() {
     let ways: [Work; 3] =
         [|it| it.unlink("file"), |it| it.replace("file", b"new"), |it| it.rename("other", "file")];

@@ -103,7 +103,9 @@ impl Planner<'_, '_, '_> {
         };
         let flags = match staging.is_directory {
             true => ANYONES,
-            false if stat.born < staging.born && stat.links == 1 => MOVED_IN,
+            false if stat.born < staging.born && stat.links == 1 => {
+                self.session.evidence_for(key, MOVED_IN)
+            }
             false => self.session.evidence_for(key, fingerprint(&stat)),
         };
         self.plan.step = Some(Step { flags, ..Step::new(keys, inverse, Action::Move) });
