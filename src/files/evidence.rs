@@ -104,11 +104,16 @@ pub(crate) fn writing(
 #[derive(Clone, Copy)]
 pub(crate) struct Doubt<'r> {
     pub root: &'r Root,
+    pub xid: u64,
     /// The record is from before the root was copied.
     pub is_copy: bool,
 }
 
-impl Doubt<'_> {
+impl<'r> Doubt<'r> {
+    pub fn stamp(&self) -> Stamp<'r> {
+        Stamp::of(self.root, self.xid)
+    }
+
     /// When the root was copied, or 0.
     pub fn copied(&self) -> u64 {
         match (self.is_copy, self.root.born) {
@@ -133,9 +138,11 @@ impl Doubt<'_> {
     pub fn may_lack_stamp(&self, stat: &Stat, earlier: u64) -> bool {
         let (writes, time) = (self.root.store.writes(), nanoseconds(stat.modified));
         let lost_until = writes.losses().of_unprepared.max(self.copied());
+        let unended = writes.unended(keys::inode(self.root, stat));
         stat.changed <= writes.losses().of_unprepared
             || (earlier.saturating_sub(STAMP_BITS.into())..=lost_until).contains(&time)
-            || stat.changed == time && time <= writes.unended(keys::inode(self.root, stat))
+            || unended.contains(&time)
+            || stat.changed == time && time <= *unended.end()
     }
 
     /// Whether something has cut an original since it had that [`rough_size`]. One that has grown, or

@@ -251,3 +251,32 @@ fn an_edit_of_a_prepared_transactions_file_is_seen_after_a_restart() -> Result<(
     assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"our".into()));
     Ok(())
 }
+
+/// Undoing the mode again changes the file, after a kill has left the time of a write on it.
+#[test]
+fn a_rollback_that_is_killed_in_a_write_does_not_take_that_for_anothers() -> Result<()> {
+    let (sim, before) = scene();
+    let mut transaction = POWER.open(&sim)?.begin()?;
+    transaction.write("file", 0, b"new")?;
+    for mode in [0o400, 0o500] {
+        transaction.savepoint().and_then(|_| transaction.chmod("file", mode))?;
+    }
+    transaction.rollback(false)?;
+    for sim in interrupted(&sim.synced(), |sim| POWER.open(sim)?.drain()) {
+        assert_rolls_back(POWER, &sim, &before);
+    }
+    Ok(())
+}
+
+/// The second write needs no record, so the undo of the pages finds the time that it left.
+#[test]
+fn pages_are_undone_beneath_a_later_write_of_the_same_transaction() -> Result<()> {
+    let (sim, _) = scene();
+    let store = POWER.open(&sim)?;
+    let mut transaction = store.begin()?;
+    transaction.write("file", 0, b"new")?;
+    store.pages("file", 2, None)?.resize(&mut transaction, 0)?;
+    transaction.write("file", 1, b"x").and_then(|()| transaction.rollback(true))?;
+    assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"old".into()));
+    Ok(())
+}

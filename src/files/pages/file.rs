@@ -206,7 +206,8 @@ impl PagedFile {
         }
         let stat = root.disk.stat(self.descriptor.fd(), b"").map_err(failed)?;
         let (time, latest) = (nanoseconds(stat.modified), root.store.writes().latest(self.key));
-        let is_own = time == first || (earliest..=latest).contains(&time);
+        let is_own =
+            time == first || doubt.stamp().is_on(&stat) || (earliest..=latest).contains(&time);
         Ok(!(is_own || stat.changed <= latest || time < doubt.copied()))
     }
 

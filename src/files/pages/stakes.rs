@@ -68,7 +68,7 @@ pub(crate) fn survey(site: Site<'_>, file: &PagedFile) -> Result<Survey> {
                     .map_or(stage == Stage::OPEN && !owner.is_aborted, |token| {
                         token == paged.token
                     });
-                let doubt = Doubt { root: site.root, is_copy: paged.file_key != file.key };
+                let doubt = Doubt { root: site.root, xid, is_copy: paged.file_key != file.key };
                 let is_stale = is_share
                     && paged.shape == file.shape
                     && match file.shape.guard {

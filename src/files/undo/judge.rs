@@ -2,7 +2,7 @@
 
 use std::vec::Vec;
 
-use crate::files::evidence::{Doubt, Stamp, Time, nanoseconds, rough_size};
+use crate::files::evidence::{Doubt, Time, nanoseconds, rough_size};
 use crate::files::records::inverse::Inverse;
 use crate::files::records::payload::{self, ANYONES, EVIDENCE, MOVED_IN, STAMPED};
 use crate::os::disk::{FileType, Stat};
@@ -26,11 +26,7 @@ pub(super) struct Judge<'j> {
     pub is_detoured: bool,
 }
 
-impl<'j> Judge<'j> {
-    pub fn stamp(&self) -> Stamp<'j> {
-        Stamp::of(self.doubt.root, self.record.xid())
-    }
-
+impl Judge<'_> {
     /// 0 in most records of releases 0.1 and 0.2, which are undone without any.
     pub fn evidence(&self) -> u32 {
         self.record.offset() & EVIDENCE
@@ -38,7 +34,7 @@ impl<'j> Judge<'j> {
 
     /// Whether deleting the file or the link that the record placed would lose another's work.
     pub fn is_anothers(&self, inverse: &Inverse<'_>, stat: &Stat) -> bool {
-        let (stamp, doubt) = (self.stamp(), self.doubt);
+        let (stamp, doubt) = (self.doubt.stamp(), self.doubt);
         match self.evidence() {
             0 | ANYONES => false,
             // The transaction gave it a further name, and that is now the last.
@@ -65,7 +61,7 @@ impl<'j> Judge<'j> {
 
     /// For a record that is [`STAMPED`]. `before` is the time that it restores.
     pub fn author(&self, stat: &Stat, before: Time) -> Result<Author> {
-        if self.stamp().is_on(stat) || self.doubt.has_time(stat, before) {
+        if self.doubt.stamp().is_on(stat) || self.doubt.has_time(stat, before) {
             return Ok(Author::Own);
         }
         // A crash may have left the file as an older record has it, or as its undo left it.

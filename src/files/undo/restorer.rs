@@ -74,7 +74,7 @@ impl<'r> Restorer<'r> {
         (is_aborted, is_detoured): (bool, bool),
     ) -> Result<()> {
         let is_copy = self.site.translation(record.position()).is_some();
-        let doubt = Doubt { root: self.site.root, is_copy };
+        let doubt = Doubt { root: self.site.root, xid: record.xid(), is_copy };
         self.weigh(Judge { doubt, record, is_detoured }, inverse)?;
         let Self { site, directories, unsynced, pages, .. } = self;
         let Inverse::Paged(paged) = inverse else {
@@ -92,15 +92,17 @@ impl<'r> Restorer<'r> {
             return Ok(());
         }
         if let Some(contents) = inverse.contents() {
-            let is_odd = |stat: &Stat| !judge.stamp().is_on(stat);
+            let is_odd = |stat: &Stat| !judge.doubt.stamp().is_on(stat);
             let found = Entry::holding(root, directories, (&places[0], &files[0]), is_odd)?;
             let Some((entry, stat)) = found else { return Ok(()) };
             return match judge.author(&stat, contents.modified)? {
                 Author::Own => Ok(()),
                 Author::Another => Err(overwritten()),
-                Author::OwnUnstamped => (judge.stamp().put((entry.parent.fd, entry.name), &stat))
-                    .map(drop)
-                    .map_err(|errno| Error::io(errno, "")),
+                Author::OwnUnstamped => {
+                    (judge.doubt.stamp().put((entry.parent.fd, entry.name), &stat))
+                        .map(drop)
+                        .map_err(|errno| Error::io(errno, ""))
+                }
             };
         }
         let original = match inverse {

@@ -4,6 +4,7 @@
 //! It outlives a killed process, and a power cut is made up for by the time of the restart. Files
 //! share entries, which can only make another program's write pass for one of the store's.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -93,16 +94,20 @@ impl Writes {
         Underway(entry, deadline)
     }
 
-    /// The latest time of a write to this file that has not been seen to end, or 0.
-    pub fn unended(&self, key: u64) -> u64 {
+    /// The times that the last write to this file which was not seen to end may have.
+    pub fn unended(&self, key: u64) -> RangeInclusive<u64> {
         let Entry { open, unended, .. } = self.entry(key);
         let deadlines = [open, unended].map(|deadline| deadline.load(SeqCst)).into_iter();
-        deadlines.filter(|time| [0, whose(key)].contains(&(time & WHOSE))).max().unwrap_or(0)
+        let last = deadlines.filter(|time| [0, whose(key)].contains(&(time & WHOSE))).max();
+        last.filter(|&last| last != 0).map_or(RangeInclusive::new(1, 0), |last| {
+            last.saturating_sub(LONGEST_WRITE + WHOSE)..=last
+        })
     }
 
     /// The latest time of any write of this file's pages.
     pub fn latest(&self, key: u64) -> u64 {
-        self.unended(key).max(self.entry(key).ended.load(SeqCst)).max(self.losses().of_anyone)
+        let unended = *self.unended(key).end();
+        unended.max(self.entry(key).ended.load(SeqCst)).max(self.losses().of_anyone)
     }
 
     /// Whatever has been written to the file so far counts as the store's.
