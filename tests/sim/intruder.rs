@@ -130,6 +130,12 @@ impl Run {
         // A tree may be filled by moving a file into it.
         let source = self.rng.choice(&listing).filter(|_| self.rng.bool());
         let source = source.filter(|it| !it.1 && matches!(ops[0], Op::Stage(..)));
+        // A name that a killed `link` has left in its hold would pass for one that lasts.
+        let paths = Root::read(&self.sim).paths;
+        let source = source.filter(|(source, _)| {
+            let names = paths.values().filter(|&&id| id == paths[source]).count();
+            self.sim.state().machine.inodes[&paths[source]].links as usize == names
+        });
         self.trace(format_args!("{}, from {source:?}", operation::brief(&ops)));
         let fill = |path: &Path, data: Option<&[u8]>| {
             let moved = source.filter(|_| data.is_some()).map(|(source, _)| Path::new(source));
