@@ -8,6 +8,7 @@ import contextlib
 import os
 import pathlib
 import re
+import signal
 import statistics
 import sys
 import time
@@ -87,7 +88,9 @@ def milliseconds(sides: dict[str, Side], work: Any) -> dict[str, float]:
 
 
 def report(work: str, figures: dict[str, float], verdict: str) -> None:
-    print(f"  {work:<34}", *(f"{figures[name]:9.2f}" for name in BACKENDS), f" {verdict}")
+    print(
+        f"  {work:<34}", *(f"{figures[name]:9.2f}" for name in BACKENDS), f" {verdict}", flush=True
+    )
 
 
 def measure(kind: str) -> None:
@@ -112,5 +115,7 @@ def measure(kind: str) -> None:
 
 
 if __name__ == "__main__":
+    # So that the servers are stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for each in sys.argv[1:] or (["wal"] if IS_SMOKE else DATABASES):
         measure(each)

@@ -306,13 +306,14 @@ class JointCases:
         self.assertEqual(txn.outcome, "committed")
         self.assert_agree("new")
 
-    def test_an_upload_makes_four_syncs_and_old_rows_go(self):
+    def test_an_upload_makes_few_syncs_and_old_rows_go(self):
         before, count = self.store.counters().syncs, 40
         for number in range(count):
             with begin(self.store, self.db) as txn:
                 self.add(txn, f"{number}")
         # The log grows now and then, and takes a checkpoint.
-        self.assertIn(self.store.counters().syncs - before, range(4 * count, 4 * count + 10))
+        expected = self.syncs_of_an_upload * count
+        self.assertIn(self.store.counters().syncs - before, range(expected, expected + 10))
         self.assertLess(len(self.rows("SELECT gid, removals FROM rescind_commits")), 20)
         self.assert_agree()
 

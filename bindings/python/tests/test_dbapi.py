@@ -3,6 +3,7 @@
 import os
 import pathlib
 import random
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from rescind.dbapi import begin
 
 
 class SqliteCases(JointCases):
+    syncs_of_an_upload = 3
+
     def make_database(self):
         self.path = self.folder / os.fsdecode(b"app \xff?.db")
 
@@ -30,6 +33,33 @@ class SqliteCases(JointCases):
         copy = self.connect(path=self.folder / "copy.db")
         self.db.backup(copy)
         return copy
+
+    def test_a_power_cut_that_takes_the_stores_prepare_and_commit(self):
+        synced = self.folder / "synced"
+        for name, commits in (("lost", False), ("new", True)):
+            with begin(self.store, self.db) as txn:
+                self.add(txn, name)
+                subprocess.run(["cp", "-a", self.root, synced], check=True)
+                if not commits:
+                    txn.rollback()
+            self.store.close()
+            shutil.rmtree(self.root)
+            synced.rename(self.root)
+            # It would show that the file system has stayed mounted.
+            (self.root / ".rescind/hint").unlink()
+            self.store = rescind.open(self.root)
+            self.addCleanup(self.store.close)
+            self.assertEqual(len(self.store.prepared()), 1)
+            self.next_block()
+            self.assert_agree()
+        self.assert_agree("old", "new")
+
+    def test_a_block_that_changes_no_file_makes_no_sync(self):
+        self.store.drain()
+        before = self.store.counters().syncs
+        with begin(self.store, self.db) as txn:
+            sql(self.db, "INSERT INTO albums VALUES (1)")
+        self.assertEqual((txn.outcome, self.store.counters().syncs), ("committed", before))
 
     def test_the_commit_is_durable_before_the_files_follow(self):
         synced, fsync = [], os.fsync

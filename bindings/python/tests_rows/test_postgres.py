@@ -15,6 +15,8 @@ from rescind.dbapi import begin
 
 
 class PostgresCases(JointCases):
+    syncs_of_an_upload = 4
+
     def make_database(self):
         self.name = servers.new_database()
 

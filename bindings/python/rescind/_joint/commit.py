@@ -14,7 +14,7 @@ from rescind._joint.recovery import ignoring, logged
 from rescind._joint.transaction import JointTransaction
 from rescind._native import Error, Status
 from rescind.store import Store
-from rescind.transaction import Savepoint, Transaction
+from rescind.transaction import Savepoint
 
 Savepoints = dict[JointTransaction, Savepoint]
 
@@ -35,7 +35,8 @@ class Joint:
             # Otherwise that is left until the transaction has ended.
             if not self.database.may_block_others:
                 recovery.recover(store, self._contact)
-            self.transactions[store] = JointTransaction(store, timeout, label)
+            place = None if label else self.database.early_place()
+            self.transactions[store] = JointTransaction(store, timeout, label, place)
         return self.transactions[store]
 
     def savepoint(self) -> Savepoints:
@@ -126,7 +127,7 @@ class Joint:
         transaction._decided, claim = "committed", transaction._claim
         with logged("the rows are committed; finishing with the files failed"):
             if not is_changed:
-                Transaction.commit(transaction)
+                transaction._abort()
             else:
                 if store._durability == "power":
                     self.database.make_durable()

@@ -78,6 +78,10 @@ class Database(ABC):
         """Called between transactions."""
 
     @abstractmethod
+    def early_place(self) -> str | None:
+        """What `start_commit` will give, if knowing it leaves the caller's transaction alone."""
+
+    @abstractmethod
     def start_commit(self) -> str:
         """Gets ready for `record`, and gives the name of this database's place."""
 

@@ -113,6 +113,9 @@ class Postgres(Database):
             self.query("SELECT pg_advisory_xact_lock(%s)", _MAKING_THE_TABLE)
             self.query(f"CREATE TABLE IF NOT EXISTS {self._table} {COLUMNS}")
 
+    def early_place(self) -> None:
+        """A query would fix the transaction's snapshot and its isolation level."""
+
     def start_commit(self) -> str:
         self.begin()
         if self.connection in _known:

@@ -65,6 +65,8 @@ def recover(store: Store, contact: Callable[[], Contact], *, is_trusted: bool = 
                 taken_back.remove_if_due(home, name)
             elif name.startswith(claims.PREFIX):
                 waiting.append(name)
+        # After a power cut a transaction may have two, and the one with its GID must go first.
+        waiting.sort(key=len, reverse=True)
         while waiting:
             failed = [
                 name for name in waiting if not _try_to_finish(store, name, contact, is_trusted)

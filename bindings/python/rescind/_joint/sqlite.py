@@ -80,15 +80,19 @@ class Sqlite(Database):
     def has_watched_committed(self) -> bool:
         return self.query("PRAGMA temp.user_version") == [(self._mark,)]
 
+    @functools.cached_property
     def _place(self) -> str:
         if not self.path:
             return IN_MEMORY
         facts = facts_of(real_path(self.path))
         return f"sqlite-{facts.inode:x}-{facts.born_ns:x}"
 
+    def early_place(self) -> str:
+        return self._place
+
     def start_commit(self) -> str:
         self.begin()
-        return self._place()
+        return self._place
 
     def record(self, gid: Gid, removals: str) -> None:
         insert = f"INSERT INTO main.{TABLE} VALUES (?, ?)"
@@ -130,7 +134,7 @@ class Sqlite(Database):
         """That would cost a commit of its own."""
 
     def ask(self, gid: Gid, *, is_trusted: bool) -> str | None:
-        if not is_trusted and gid.place != self._place():
+        if not is_trusted and gid.place != self._place:
             raise InDoubt
         self.query("BEGIN IMMEDIATE")
         self.query(_CREATE)

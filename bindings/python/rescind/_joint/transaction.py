@@ -29,6 +29,7 @@ from rescind.store import Store
 from rescind.transaction import Outcome, Savepoint, Transaction, _set_timeout, _stage_file
 
 _records = function("transaction_records", ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))
+_declare_gid = function("transaction_declare_gid", ctypes.c_void_p, ctypes.c_char_p)
 
 # Shorter than SQLite's usual busy timeout, so that only one side of a deadlock fails.
 _COMMIT_WAIT_MS = 3000
@@ -69,7 +70,10 @@ def _above(key: bytes) -> Iterator[bytes]:
 
 
 class JointTransaction(Transaction):
-    def __init__(self, store: Store, timeout: float = 0, label: str | None = None) -> None:
+    def __init__(
+        self, store: Store, timeout: float = 0, label: str | None = None, place: str | None = None
+    ) -> None:
+        """Knowing the database's `place` now, in place of a label, saves the prepare a sync."""
         # By key, which is the path from the root with no link in it.
         self._changes: dict[bytes, Change] = {}
         self._history: list[tuple[bytes, Change | None]] = []
@@ -80,6 +84,8 @@ class JointTransaction(Transaction):
         store._transactions[self.xid] = self
         try:
             self._claim = Claim.new(self._root.home, self.xid)
+            if place:
+                check(self._handle.call(_declare_gid, str(self._claim.gid_for(place)).encode()))
         except BaseException:
             self._abort()
             raise
@@ -368,7 +374,7 @@ class JointTransaction(Transaction):
         if is_durable and self._removals():
             sync(self._root.home)
         if self._removals() and not self._has_records():
-            super().commit()
+            self._abort()
         else:
             super().prepare(str(gid))
 
