@@ -56,7 +56,7 @@ fn a_lazy_commit_syncs_before_it_frees_a_removed_file() {
     let before = store.counters().unwrap().syncs;
     store.commit_prepared_lazily(b"gid").unwrap();
     assert_eq!(store.counters().unwrap().syncs - before, 1);
-    assert!(!place.at(&format!(".rescind/hold-{}.1", transaction.xid())).exists());
+    assert!(!place.at(format!(".rescind/hold-{}.1", transaction.xid())).exists());
 }
 
 #[test]

@@ -122,8 +122,8 @@ class Cases:
                 wanted = self.statuses[500] + 15
                 wait_until(lambda: self.fill_the_disk() or self.statuses[500] > wanted, "full", 300)  # noqa: B023
                 self.kill_a_worker()
-            self.assertLessEqual(self.site.rows().keys(), digests(self.site.media).keys())
             (self.disk / "filler").unlink()
+            self.assertLessEqual(self.site.rows().keys(), digests(self.site.media).keys())
             self.assert_agree_after_one_request()
 
         self.site.manage("rescind_check")
