@@ -54,6 +54,12 @@ class SqliteCases(JointCases):
             self.assert_agree()
         self.assert_agree("old", "new")
 
+    def test_a_block_that_cannot_begin_leaves_no_claim(self):
+        full = mock.patch("rescind._joint.transaction._declare_gid", side_effect=OSError("full"))
+        with full, self.assertRaises(OSError):
+            self.next_block()
+        self.assert_agree("old")
+
     def test_a_block_that_changes_no_file_makes_no_sync(self):
         self.store.drain()
         before = self.store.counters().syncs

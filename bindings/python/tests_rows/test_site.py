@@ -79,7 +79,8 @@ class Cases:
         wait_until(self.is_quiet, "the workers are back", 300)
         self.assertEqual(self.web.request("nothing")[0], 200)
         self.assertEqual(digests(self.site.media), self.site.rows())
-        self.assertEqual(list(self.site.media.glob(".rescind/*/rows:*")), [])
+        claims = list(self.site.media.glob(".rescind/*/rows:*"))
+        self.assertEqual(claims, [], self.web.log.read_text()[-3000:])
 
     def is_quiet(self):
         with contextlib.suppress(OSError):

@@ -82,13 +82,13 @@ class JointTransaction(Transaction):
         super().__init__(store._root, store, timeout, label)
         self.store = store
         store._transactions[self.xid] = self
-        try:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._abort)
             self._claim = Claim.new(self._root.home, self.xid)
+            on_failure.callback(self._claim.finish)
             if place:
                 check(self._handle.call(_declare_gid, str(self._claim.gid_for(place)).encode()))
-        except BaseException:
-            self._abort()
-            raise
+            on_failure.pop_all()
 
     @property
     def outcome(self) -> Outcome | None:
