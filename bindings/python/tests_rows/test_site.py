@@ -79,7 +79,8 @@ class Cases:
         wait_until(self.is_quiet, "the workers are back", 300)
         self.assertEqual(self.web.request("nothing")[0], 200)
         self.assertEqual(digests(self.site.media), self.site.rows())
-        self.assertEqual(list(self.site.media.glob(".rescind/*/rows:*")), [])
+        claims = list(self.site.media.glob(".rescind/*/rows:*"))
+        self.assertEqual(claims, [], self.web.log.read_text()[-3000:])
 
     def is_quiet(self):
         with contextlib.suppress(OSError):
@@ -122,8 +123,8 @@ class Cases:
                 wanted = self.statuses[500] + 15
                 wait_until(lambda: self.fill_the_disk() or self.statuses[500] > wanted, "full", 300)  # noqa: B023
                 self.kill_a_worker()
-            self.assertLessEqual(self.site.rows().keys(), digests(self.site.media).keys())
             (self.disk / "filler").unlink()
+            self.assertLessEqual(self.site.rows().keys(), digests(self.site.media).keys())
             self.assert_agree_after_one_request()
 
         self.site.manage("rescind_check")

@@ -29,6 +29,7 @@ from rescind.store import Store
 from rescind.transaction import Outcome, Savepoint, Transaction, _set_timeout, _stage_file
 
 _records = function("transaction_records", ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))
+_declare_gid = function("transaction_declare_gid", ctypes.c_void_p, ctypes.c_char_p)
 
 # Shorter than SQLite's usual busy timeout, so that only one side of a deadlock fails.
 _COMMIT_WAIT_MS = 3000
@@ -69,7 +70,10 @@ def _above(key: bytes) -> Iterator[bytes]:
 
 
 class JointTransaction(Transaction):
-    def __init__(self, store: Store, timeout: float = 0, label: str | None = None) -> None:
+    def __init__(
+        self, store: Store, timeout: float = 0, label: str | None = None, place: str | None = None
+    ) -> None:
+        """Knowing the database's `place` now, in place of a label, saves the prepare a sync."""
         # By key, which is the path from the root with no link in it.
         self._changes: dict[bytes, Change] = {}
         self._history: list[tuple[bytes, Change | None]] = []
@@ -78,11 +82,13 @@ class JointTransaction(Transaction):
         super().__init__(store._root, store, timeout, label)
         self.store = store
         store._transactions[self.xid] = self
-        try:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._abort)
             self._claim = Claim.new(self._root.home, self.xid)
-        except BaseException:
-            self._abort()
-            raise
+            on_failure.callback(self._claim.finish)
+            if place:
+                check(self._handle.call(_declare_gid, str(self._claim.gid_for(place)).encode()))
+            on_failure.pop_all()
 
     @property
     def outcome(self) -> Outcome | None:
@@ -368,7 +374,7 @@ class JointTransaction(Transaction):
         if is_durable and self._removals():
             sync(self._root.home)
         if self._removals() and not self._has_records():
-            super().commit()
+            self._abort()
         else:
             super().prepare(str(gid))
 
