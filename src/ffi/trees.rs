@@ -115,7 +115,7 @@ pub unsafe extern "C" fn rescind_transaction_own_new_files(
     transaction: *mut rescind_transaction,
 ) -> rescind_status {
     // SAFETY: the caller vouches for the pointer.
-    run(|| unsafe { Ok(rescind_transaction::get_mut(transaction)?.own_new_files()?) })
+    run(|| unsafe { rescind_transaction::get_mut(transaction)?.own_new_files() })
 }
 
 /// `rescind_store_drain`, but moves other programs' files out of undo's way, and keeps them.

@@ -237,6 +237,14 @@ impl Face {
         Ok(xids)
     }
 
+    /// The head of a transaction's chain, unless it is known to have made all of its changes and
+    /// undone none.
+    pub fn head_if_cut_short(&self, xid: u64) -> Result<Option<u64>> {
+        let mut ledger = self.transactions.lock()?;
+        let is_whole = ledger.table.stage(xid) != Stage::ABORTED && !ledger.is_presumed(xid);
+        Ok((!is_whole).then(|| ledger.table.chain(ChainId { xid, family: FAMILY }).head))
+    }
+
     /// The aborted transactions that have records.
     pub fn aborted(&self) -> Result<Vec<u64>> {
         self.transactions.aborted(FAMILY, true)

@@ -11,6 +11,9 @@ use crate::disk::{Crash, Sim};
 use crate::host::{Host, PAGES};
 use crate::model::{Model, Root};
 
+/// Starts the GID of a transaction that declares one and is never prepared. A crash may yet leave it so.
+pub const DECLARED: &[u8] = b"declared ";
+
 /// What the store did wrong.
 pub type Objection = Box<dyn std::error::Error>;
 
@@ -53,7 +56,11 @@ impl Setting {
     }
 
     pub fn open(&self, sim: &Sim) -> rescind::store::Result<Store> {
-        rescind::open("/root", self.options(sim))
+        let store = rescind::open("/root", self.options(sim))?;
+        for gid in store.prepared()?.iter().filter(|gid| gid.starts_with(DECLARED)) {
+            store.rollback_prepared(gid, false)?;
+        }
+        Ok(store)
     }
 }
 
@@ -164,7 +171,10 @@ impl Judge {
         }
         match rescind::open("/root", self.setting.options(sim).access(Access::Inspect)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            store => Ok(Some(store?.prepared()?)),
+            store => {
+                let gids = store?.prepared()?.into_iter();
+                Ok(Some(gids.filter(|gid| !gid.starts_with(DECLARED)).collect()))
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use crate::host::{KIND_PAGES, PAGE_BYTES, PAGES};
 use crate::model::{Change, Root};
 use crate::operation::{self, Op, Variety};
 use crate::outsider;
-use crate::recovery::Objection;
+use crate::recovery::{DECLARED, Objection};
 use crate::world::{Open, Work, World};
 
 /// The model follows no links and knows one spelling of each path.
@@ -51,12 +51,18 @@ impl World {
         }
         if self.open.is_empty() || (self.open.len() < 3 && self.rng.u8(..12) == 0) {
             match self.stores[handle].begin() {
-                Ok(transaction) => self.open.push(Open {
-                    transaction,
-                    handle,
-                    changes: vec![],
-                    savepoints: vec![],
-                }),
+                Ok(mut transaction) => {
+                    let has_declared = self.rng.u8(..4) == 0;
+                    if has_declared {
+                        let xid = transaction.xid().to_string();
+                        match transaction.declare_gid(&[DECLARED, xid.as_bytes()].concat()) {
+                            Err(error) if error.kind() == ErrorKind::Full => return Ok(()),
+                            declared => declared?,
+                        }
+                    }
+                    let (changes, savepoints) = Default::default();
+                    self.open.push(Open { transaction, handle, has_declared, changes, savepoints })
+                }
                 Err(error) if error.kind() == ErrorKind::Full => {
                     return if self.rng.bool() { self.decide(handle) } else { self.drain(handle) };
                 }
@@ -82,6 +88,7 @@ impl World {
                 ErrorKind::UndoPending,
                 self.open.swap_remove(at).transaction.rollback(roll == 77),
             ),
+            85..89 if self.open[at].has_declared => self.commit(at),
             85..89 => self.prepare(at),
             89..93 => self.decide(handle),
             93..99 => self.drain_a_little(handle),

@@ -38,6 +38,7 @@ pub struct Open {
     pub transaction: Transaction,
     /// Which of the handles began it.
     pub handle: usize,
+    pub has_declared: bool,
     pub changes: Vec<Change>,
     pub savepoints: Vec<(Savepoint, usize)>,
 }

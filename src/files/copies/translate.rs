@@ -63,18 +63,23 @@ pub(super) fn translate(root: &Root) -> Result<Vec<Translation>> {
         let lease = match root.store.lease(xid, Need::Key, true)? {
             Leasing::Held(lease) => Some(lease),
             Leasing::Busy => return Err(waited_too_long()),
-            // A prepared transaction gives no lease. All of its changes were made, and none undone.
+            // A prepared transaction gives no lease.
             Leasing::Gone => None,
         };
         let mut tree = Tree { root, directories: Directories::default(), moved: HashMap::new() };
         let mut newer_keys = HashMap::new();
-        let detours = lease.as_ref().map(|lease| Detours::load(root, xid, lease.head()));
+        let (head, mut buffer) = (root.store.head_if_cut_short(xid)?, Vec::new());
+        let mut newest = |key| match &lease {
+            Some(lease) => lease.newest(key),
+            None => (root.store.reader(xid).on_key(key, Family::Files, false, &mut buffer))
+                .map(|record| record.map_or(0, |record| record.position())),
+        };
+        let detours = head.map(|head| Detours::load(root, xid, head));
         let detours = detours.transpose()?.unwrap_or_default();
         root.store.reader(xid).walk(&[Family::Files], |_, record| {
-            let mut is_pending = lease.is_none();
+            let mut is_pending = head.is_none();
             for &key in record.keys() {
-                let newest = lease.as_ref().map_or(Ok(0), |lease| lease.newest(key))?;
-                is_pending |= newest >= record.position();
+                is_pending = is_pending || newest(key)? >= record.position();
             }
             let mut inverse = payload::decode(record)?;
             if is_pending && !detours.voids(record.position(), &inverse) {
@@ -93,7 +98,7 @@ pub(super) fn translate(root: &Root) -> Result<Vec<Translation>> {
                 // Rounds finish a move before the next record on its keys, and undo it after.
                 let mut keys =
                     record.keys().iter().copied().chain(keys::of_successor(record, &inverse));
-                let was_made = lease.is_none() || keys.any(|key| newer_keys.contains_key(&key));
+                let was_made = head.is_none() || keys.any(|key| newer_keys.contains_key(&key));
                 let translation = tree.undo(record, &inverse, was_made).map_err(|errno| {
                     Error::io(errno, "looking for it in this copy").in_file(inverse.path())
                 });

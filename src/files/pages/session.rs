@@ -83,6 +83,9 @@ impl PageSession {
             let duty = changes.record(Part::Duty);
             match decision {
                 Decision::Commit => Duties::take_on(duties, root, &changes.file, duty)?,
+                Decision::Prepare if writer.has_declared() => {
+                    log_unwatched(writer, duty).and_then(|()| root.store.flush(root.store.end()))?
+                }
                 Decision::Prepare => log_unwatched(writer, duty)?,
             }
         }

@@ -127,6 +127,8 @@ impl Recoverer<'_> {
         }
         let holders = if is_read_only { 0 } else { self.account_for::<H>(&mut ledger, trust)? };
         let found = abort_undecided(&mut ledger, trust, may_have_lost)?;
+        let presumed = ledger.table.xids().into_iter().filter(|&xid| ledger.is_presumed(xid));
+        let unprepared = found.aborted_transactions + presumed.count() as u64;
         drop(ledger);
         if !is_read_only {
             let now = self.home.disk.now_exactly();
@@ -135,7 +137,7 @@ impl Recoverer<'_> {
                 false if trust.is_same_boot => now,
                 false => boot_time,
             };
-            let unfinished = [found.aborted_transactions, found.prepared_transactions + holders];
+            let unfinished = [unprepared, found.prepared_transactions + holders];
             self.books.writes.recover(log.mode.salt, now, lost_until, unfinished);
             self.resume(trust, may_have_lost, is_switching)?;
         }

@@ -376,6 +376,12 @@ impl<'a> Ledger<'a> {
         Ok(first.filter(declares).and_then(gid_of))
     }
 
+    /// Whether it counts as prepared only by its declaration, and so may have stopped anywhere.
+    pub fn is_presumed(&mut self, xid: u64) -> bool {
+        self.table.stage(xid) == Stage::PREPARED
+            && self.table.prepared_at(xid) == self.segments.began(slot_of(xid))
+    }
+
     /// The log that cannot be reused until a transaction ends.
     pub fn log_bytes(&mut self, xid: u64) -> u64 {
         self.segments.held_bytes(slot_of(xid))

@@ -403,6 +403,11 @@ impl Writer {
         Ok(unsynced)
     }
 
+    /// If so, its prepare will not sync the log.
+    pub fn has_declared(&self) -> bool {
+        self.has_declared
+    }
+
     /// Writes the prepare record, and returns the position that must be durable.
     pub fn prepare(&mut self, gid: &[u8]) -> Result<u64> {
         let (xid, has_declared, mut ledger) = (self.xid, self.has_declared, self.lock_to_decide()?);

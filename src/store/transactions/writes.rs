@@ -57,15 +57,15 @@ impl Writes {
     }
 
     /// For the only process. `lost_until` is 0 if all that was written is provably still there.
-    /// The counts are of the aborted transactions, and of the others that have left anything.
-    pub fn recover(&self, salt: u64, now: u64, mut lost_until: u64, [aborted, others]: [u64; 2]) {
+    /// The counts are of the transactions that may have stopped anywhere, and of the others that have left anything.
+    pub fn recover(&self, salt: u64, now: u64, mut lost_until: u64, [cut, others]: [u64; 2]) {
         let table = &*self.0;
-        if table.seal.load(SeqCst) != !salt || aborted + others == 0 {
+        if table.seal.load(SeqCst) != !salt || cut + others == 0 {
             let words = table.entries.iter().flat_map(|it| [&it.open, &it.unended, &it.ended]);
             words.chain(&table.losses).for_each(|word| word.store(0, SeqCst));
             lost_until = if lost_until == 0 { now } else { lost_until };
         }
-        for (loss, count) in table.losses.iter().zip([aborted + others, aborted]) {
+        for (loss, count) in table.losses.iter().zip([cut + others, cut]) {
             loss.fetch_max(if count == 0 { 0 } else { lost_until }, SeqCst);
         }
         table.seal.store(!salt, SeqCst);
