@@ -115,7 +115,7 @@ test-python: all
 	RESCIND_LIBRARY="$(CURDIR)/build/lib/$(SONAME)" PYTHONPATH="$(CURDIR)/bindings/python" \
 	    PATH="$(CURDIR)/build/bin:$$PATH" $(PYTHON) -m unittest discover -s bindings/python/tests
 
-SIM = $(CARGO) test --quiet --no-default-features --features std --test sim
+SIM = $(CARGO) test --quiet --test sim
 
 # A seed must give the same trace in a debug and a release build. Then a soak that is the same each time.
 test-seeds: TRACE = RESCIND_TRACE=1 RESCIND_SEEDS=24

@@ -1,6 +1,6 @@
 # make sqlite        the VFS, as the loadable extension build/lib/rescind_sqlite.so
 # make test-sqlite   SQLite's own suites through it; SQLITE_SOURCE=DIR saves the download, and
-#                    RESCIND_QUICK=1 runs fewer seeds, and the longest files in one build only
+#                    RESCIND_QUICK=1 runs fewer seeds, and the long files in one build or none
 # make test-sqlite-newest   the binding's tests on conda-forge's SQLite; needs micromamba
 # make soak-sqlite   the twin and the faults, over every combination of modes, for about SECONDS in all
 

@@ -29,7 +29,7 @@ SOAK_SECONDS = float(os.environ.get("RESCIND_SOAK", "0"))
 
 
 def seeds(count):
-    """The first so many, or in a soak as many as there is time for. RESCIND_SEED says from where."""
+    """The first so many, or in a soak as many as there is time for. RESCIND_SEED is the first."""
     first = int(os.environ.get("RESCIND_SEED", random.randrange(1 << 30) if SOAK_SECONDS else 0))
     if not SOAK_SECONDS:
         yield from range(first, first + count)

@@ -215,7 +215,9 @@ class Safety(DatabaseTest):
     def test_deleted_bytes_leave_the_store_with_the_commit(self):
         self.make("other.db")
         for durability, is_beside_another in itertools.product(("power", "process"), (False, True)):
-            db, other = (self.connect(name, durability=durability) for name in ("app.db", "other.db"))
+            db, other = (
+                self.connect(name, durability=durability) for name in ("app.db", "other.db")
+            )
             db.execute("PRAGMA secure_delete = on")
             if is_beside_another:
                 outgrow(other)

@@ -104,9 +104,11 @@ def jobs() -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"{build.name}: speedtest1", partial(speedtest1, build)
         for script in MPTEST_SCRIPTS:
             yield f"{build.name}: mptest {script}", partial(mptest, build, script)
-        is_brief = "RESCIND_QUICK" in os.environ and build != BUILDS[-1]
+        # The longest of all takes minutes where every transaction goes through the store.
+        long_files = LONG_FILES if build != BUILDS[-1] else ("savepoint6",)
+        left_out = long_files if "RESCIND_QUICK" in os.environ else ()
         for path in files:
-            if not is_excluded(path.name) and not (is_brief and path.stem in LONG_FILES):
+            if not is_excluded(path.name) and path.stem not in left_out:
                 yield f"{build.name}: {path.name}", partial(tcl, build, path)
 
 
