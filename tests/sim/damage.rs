@@ -86,7 +86,9 @@ impl Victim {
         // Only the log cannot be derived again. A flipped bit can also make the others accuse it.
         let error = objection.downcast_ref::<rescind::store::Error>();
         let is_clear = error.is_some_and(|error| {
-            matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Unvouched)
+            // Without the time of the last power cut, a write from before it looks like another's.
+            let is_stuck = name == "shared" && error.kind() == ErrorKind::Unrestored;
+            (is_stuck || matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Unvouched))
                 && error.path().is_some()
         });
         let script = &world.script;
