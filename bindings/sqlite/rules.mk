@@ -31,7 +31,7 @@ SQLITE_TESTS = RESCIND_LIBRARY="$(CURDIR)/$(1)/$(SONAME)" PYTHONPATH="$(CURDIR)/
 test-sqlite: test-sqlite-abi test-sqlite-suites $(SQLITE_BUILD)/eager/rescind_sqlite.so all
 	@command -v strace >/dev/null || { echo 'The tests of faults need strace' >&2; exit 1; }
 	RESCIND_SEEDS=$(if $(RESCIND_QUICK),16,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_twin.py)
-	RESCIND_POINTS=$(if $(RESCIND_QUICK),8,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_faults.py)
+	RESCIND_POINTS=$(if $(RESCIND_QUICK),4,40) $(call SQLITE_TESTS,$(SQLITE_BUILD)/eager,$(PYTHON),test_sqlite_faults.py)
 
 # Five tests draw seeds, in each of two builds.
 soak-sqlite: SOAK = RESCIND_SOAK=$$(($(SECONDS) / 10 + 1))

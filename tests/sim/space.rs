@@ -12,6 +12,8 @@ use crate::world::unfinished_run;
 #[test]
 fn a_full_disk_does_not_stop_rollback_or_recovery() {
     for mut world in unfinished_run(0..40, Power, 60) {
+        // A copy of the root needs room once, to write down where its files are.
+        world.stores[0].settle("missing").unwrap();
         world.sim.state().plan.is_full = true;
         let transaction = &mut world.open[0].transaction;
         let full = loop {
