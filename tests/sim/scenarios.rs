@@ -280,3 +280,20 @@ fn pages_are_undone_beneath_a_later_write_of_the_same_transaction() -> Result<()
     assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"old".into()));
     Ok(())
 }
+
+#[test]
+fn a_rollback_of_writes_and_pages_in_turn_may_be_killed_anywhere() -> Result<()> {
+    let (sim, _) = scene();
+    let store = POWER.open(&sim)?;
+    let (pages, mut transaction) = (store.pages("file", 2, None)?, store.begin()?);
+    for _ in 0..2 {
+        transaction.savepoint().and_then(|_| transaction.write("file", 0, b"new"))?;
+        pages.write(&mut transaction, 1, b"paged")?;
+    }
+    transaction.write("file", 0, b"last").and_then(|()| transaction.rollback(false))?;
+    for sim in interrupted(&sim.synced(), |sim| POWER.open(sim)?.drain()) {
+        POWER.open(&sim)?.drain()?;
+        assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"old".into()));
+    }
+    Ok(())
+}

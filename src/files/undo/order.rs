@@ -66,6 +66,13 @@ pub(super) fn footprint(
     own.map(|key| (key, needs_order)).chain(above).collect()
 }
 
+/// Whether an inverse that writes in place does so to pages. The two kinds share no round, since
+/// either would take the time that the other leaves for another program's if it had to run again.
+pub(super) fn writes_pages(inverse: &Inverse<'_>) -> Option<bool> {
+    let is_paged = inverse.paged_file().is_some();
+    (is_paged || inverse.contents().is_some()).then_some(is_paged)
+}
+
 /// The directories that the records which a walk has left pending still need.
 #[derive(Default)]
 pub(super) struct Waiting {

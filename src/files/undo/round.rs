@@ -14,6 +14,8 @@ pub(super) struct Round {
     unmarked: HashMap<u64, u64>,
     /// The footprints of its inverses.
     touched: HashMap<u64, bool>,
+    /// See [`writes_pages`](super::order::writes_pages).
+    pub writes_pages: Option<bool>,
     records: usize,
 }
 
@@ -45,6 +47,6 @@ impl Round {
     pub fn clear(&mut self) {
         self.unmarked.clear();
         self.touched.clear();
-        self.records = 0;
+        (self.writes_pages, self.records) = (None, 0);
     }
 }

@@ -424,7 +424,9 @@ impl<'u> Undoer<'u> {
         patience::working(1);
         let is_void = self.detours()?.voids(record.position(), inverse);
         let footprint = order::footprint(record, inverse, is_void);
-        if !self.round.admits(&self.lease, &footprint) {
+        let writes_pages = order::writes_pages(inverse);
+        let is_mixed = writes_pages.zip(self.round.writes_pages).is_some_and(|(it, all)| it != all);
+        if is_mixed || !self.round.admits(&self.lease, &footprint) {
             self.mark()?;
         }
         let here = if is_void { Ok(*inverse) } else { self.locate(record.position(), inverse)? };
@@ -442,6 +444,7 @@ impl<'u> Undoer<'u> {
         }
         self.restorer.note_litter(&inverse);
         self.round.add(&mut self.lease, record, &footprint);
+        self.round.writes_pages = writes_pages.or(self.round.writes_pages);
         Ok(true)
     }
 

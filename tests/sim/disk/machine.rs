@@ -254,9 +254,16 @@ impl Machine {
                 let old = self.inode(id);
                 waiting.extend(old.entries.values().chain(old.durable_entries.values()));
                 let (entries, durable_entries) = (old.entries.clone(), old.durable_entries.clone());
+                // A write that failed unnoticed is tried again, so that a recovery meets no error.
+                let mut contents = old.contents.after_kill();
+                if old.has_error {
+                    let bytes = contents.bytes().to_vec();
+                    contents.write(0, &bytes);
+                }
                 Inode {
                     versions: old.versions.clone(),
-                    contents: old.contents.after_kill(),
+                    has_error: false,
+                    contents,
                     entries,
                     durable_entries,
                     ..*old
