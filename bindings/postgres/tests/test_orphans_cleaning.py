@@ -43,6 +43,19 @@ class Removal(OrphansCase):
         self.wait_for_the_worker()
         self.assertGreaterEqual(self.summaries()[0][0], 1)
 
+    def test_a_commit_that_makes_a_file_syncs_only_the_wal_and_only_once(self):
+        self.crash({"fsync": "on"})
+        session, trace = self.session(), self.sandbox.root() / "trace"
+        session.sql("CREATE TABLE first (v int)")
+        calls = ["-e", "fsync,fdatasync,syncfs", "-p", session.sql("SELECT pg_backend_pid()")]
+        with subprocess.Popen(["strace", "-o", trace, *calls], stderr=subprocess.PIPE) as strace:
+            self.assertIn(b"attached", strace.stderr.readline())
+            for number in range(40):
+                session.sql(f"CREATE TABLE t{number} (v int)")
+            strace.terminate()
+        # The WAL writer may get to a flush first, and a new WAL segment takes a few.
+        self.assertIn(trace.read_text().count("sync("), range(1, 46))
+
     def flushed_wal(self, start):
         wal = self.server.data / "pg_wal"
         return self.server.run("pg_waldump", "-p", wal, "-s", start, check=False)
