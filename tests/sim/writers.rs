@@ -11,7 +11,7 @@ use fastrand::Rng;
 use rescind::ErrorKind;
 use rescind::store::{Durability, Geometry, Result, Store, Transaction};
 
-use crate::disk::Sim;
+use crate::disk::{Machine, Sim};
 use crate::recovery::Setting;
 use crate::turns::Process;
 
@@ -152,6 +152,8 @@ pub fn run(seed: u64) -> [u32; 3] {
     let history = history.lock().unwrap();
     judge(setting, &sim, &history);
     crate::trace_end(&sim);
+    // A killed process's thread never ends, and would keep this disk in memory for the whole soak.
+    sim.state().machine = Machine::new();
     [history.deadlocks, history.timeouts, kills]
 }
 
