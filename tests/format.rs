@@ -9,12 +9,14 @@ use std::process::Command;
 use rescind::pages::{Guard, Pages, View};
 use rescind::prepared::{Entry, Table, spill};
 use rescind::store::{Access, Options, Phase, Scope, Store, Transaction};
-use rescind::undo::NewRecord;
+use rescind::undo::{Chain, Host, Log, NewRecord, Tracker};
 use rescind::{ErrorKind, Line, Region};
 use tempfile::TempDir;
 
-/// The folder `1` is that of release 0.1. Both have format version 1.
-const NEWEST: &str = "0.2";
+/// The folder `1` is that of release 0.1. All have format version 1.
+const NEWEST: &str = "0.3";
+
+const PRIVATE: &str = ".rescind/.private-00112233445566778899aabbccddeeff";
 
 fn sample(version: &str, name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format").join(version).join(name)
@@ -116,17 +118,23 @@ fn check_store(root: &TempDir, commit_files: bool) {
 #[test]
 fn stores_of_version_1_open() {
     for name in ["killed.tar.gz", "closed.tar.gz"] {
-        check_in_each_way("1", name, check_store);
-        check_in_each_way("0.2", name, check_store);
+        for release in ["1", "0.2", "0.3"] {
+            check_in_each_way(release, name, check_store);
+        }
     }
-    check_in_each_way("0.2", "trees_and_pages.tar.gz", check_trees_and_pages);
+    for release in ["0.2", "0.3"] {
+        check_in_each_way(release, "trees_and_pages.tar.gz", check_trees_and_pages);
+    }
+    check_in_each_way("0.3", "private_and_erased.tar.gz", check_private_and_erased);
+    check_in_each_way("0.3", "idle.tar.gz", check_idle);
 }
 
 fn check_in_each_way(release: &str, name: &str, check: fn(&TempDir, bool)) {
     for commits in [false, true] {
         check(&unpack(release, name), commits);
         let without_index = unpack(release, name);
-        fs::remove_file(without_index.path().join(".rescind/index")).unwrap();
+        let home = if name.starts_with("private") { PRIVATE } else { ".rescind" };
+        fs::remove_file(without_index.path().join(home).join("index")).unwrap();
         check(&without_index, commits);
     }
 }
@@ -159,6 +167,54 @@ fn check_trees_and_pages(root: &TempDir, commits: bool) {
     assert_eq!(["app/cache", "image", "tree/main"].map(text), ["theirs", "1", "1"]);
     assert_eq!(text("guarded"), "\0".repeat(512) + &"1".repeat(512));
     assert_eq!((store.unfinished().unwrap(), store.kept().unwrap()), (vec![], vec![]));
+}
+
+fn check_private_and_erased(root: &TempDir, commits: bool) {
+    let store = open(root, Access::Existing);
+    assert!(store.verify().unwrap() > 0);
+    assert_eq!(store.prepared().unwrap(), [b"gid"]);
+    if commits { store.commit_prepared(b"gid") } else { store.rollback_prepared(b"gid", true) }
+        .unwrap();
+    assert_eq!(listing(root), if commits { "half 644 NEW, made 644 new" } else { "half 644 new" });
+    assert_eq!((store.unfinished().unwrap(), store.kept().unwrap()), (vec![], vec![]));
+}
+
+fn check_idle(root: &TempDir, commits: bool) {
+    let store = open(root, Access::Existing);
+    store.put_back("made").unwrap();
+    let mut transaction = store.begin().unwrap();
+    transaction.write("made", 0, b"T").unwrap();
+    if commits { transaction.commit() } else { transaction.rollback(true) }.unwrap();
+    assert_eq!(listing(root), if commits { "made 644 Theirs" } else { "made 644 theirs" });
+    assert!(store.verify().unwrap() > 0);
+}
+
+/// Pages of one byte.
+struct Cells([u8; 4]);
+
+impl Host for Cells {
+    type Error = rescind::Error;
+
+    fn lock(&mut self, page: u64) -> Result<&mut [u8], Self::Error> {
+        Ok(std::slice::from_mut(&mut self.0[page as usize]))
+    }
+}
+
+#[test]
+fn a_recoverable_log_of_release_0_3_undoes_only_what_was_pending() {
+    let file = fs::read(sample("0.3", "undo_log")).unwrap();
+    let mut memory = vec![Line::ZERO; Line::count(file.len())];
+    bytes_of(&mut memory).copy_from_slice(&file);
+    let mut log = Log::attach(Region::new(&mut memory)).unwrap();
+    let (mut chains, mut cells) = ([Chain::default(); 4], Cells(*b"nnnn"));
+    assert_eq!(log.find_unfinished(None, &mut chains), Ok(2));
+    log.recover(&mut chains[..2], &mut cells, usize::MAX).unwrap();
+    assert_eq!(&cells.0, b"nn23");
+}
+
+fn bytes_of(memory: &mut [Line]) -> &mut [u8] {
+    // SAFETY: a line is plain bytes, and the borrow lasts as long as the result.
+    unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), size_of_val(memory)) }
 }
 
 /// The fuzzer overflowed a count that it had planted under a good checksum.
@@ -195,7 +251,9 @@ const SPILLED: [(Entry<'_>, &[u8]); 2] =
 #[test]
 fn a_spill_file_of_version_1_loads() {
     let file = fs::read(sample("1", "spill")).unwrap();
-    assert_eq!(file, fs::read(sample("0.2", "spill")).unwrap());
+    for release in ["0.2", "0.3"] {
+        assert_eq!(file, fs::read(sample(release, "spill")).unwrap());
+    }
     let reader = spill::Reader::new(&file).unwrap();
     let fields = |entry: Entry<'_>, state: &[u8]| {
         (entry.xid, entry.gid.to_vec(), entry.start, entry.end, state.to_vec())
@@ -302,6 +360,36 @@ fn fill_trees_and_pages(store: &Store, root: &Path) -> rescind::store::Result<Tr
     Ok(unfinished)
 }
 
+/// The log is short, and has an erased record between two that are pending.
+fn fill_private_and_erased(store: &Store) -> rescind::store::Result<()> {
+    let mut declared = store.begin()?;
+    declared.declare_gid(b"gid")?;
+    declared.create("made", b"new", 0o644)?;
+    let mut committed = store.begin()?;
+    committed.create("half", b"old", 0o644)?;
+    committed.write("half", 0, b"new")?;
+    committed.commit()?;
+    declared.write("half", 0, b"NEW")?;
+    declared.prepare(b"gid")?;
+    store.erase()
+}
+
+/// Page 0 is committed, and 1 settled out of turn. Page 2 is aborted, and 3 is an open transaction's.
+fn fill_undo_log(memory: &mut [Line]) -> Result<(), rescind::Error> {
+    let mut log = Log::init_recoverable(Region::new(memory), 4)?;
+    let mut memory = vec![Line::ZERO; Line::count(Tracker::size(4, 8)?)];
+    let mut tracker = Tracker::init(Region::new(&mut memory), 4, 8, 0)?;
+    let [committed, aborted, open] = [7, 8, 9].map(|xid| log.begin(Some(&mut tracker), xid));
+    for (page, transaction) in (0..).zip([committed, aborted, aborted, open]) {
+        let image = [b'0' + page as u8];
+        log.write(Some(&mut tracker), transaction?, NewRecord::page_image(&page, 0, &image))?;
+    }
+    log.commit(Some(&mut tracker), committed?)?;
+    log.abort(Some(&mut tracker), aborted?)?;
+    let batch = tracker.settle(1, &mut [0])?.unwrap();
+    log.confirm(&mut tracker, batch.transaction, 1)
+}
+
 #[test]
 #[ignore = "writes the samples of a new release, as root"]
 fn write_samples() {
@@ -318,6 +406,24 @@ fn write_samples() {
     let store = open(&root, Access::Create);
     let _unfinished = fill_trees_and_pages(&store, root.path()).unwrap();
     tar(root.path(), "-czf", &sample(NEWEST, "trees_and_pages.tar.gz"), &rest);
+
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir_all(root.path().join(PRIVATE)).unwrap();
+    let store = open(&root, Access::Create);
+    fill_private_and_erased(&store).unwrap();
+    tar(root.path(), "-czf", &sample(NEWEST, "private_and_erased.tar.gz"), &rest);
+
+    let root = tempfile::tempdir().unwrap();
+    let store = open(&root, Access::Create);
+    let mut transaction = store.begin().unwrap();
+    transaction.create("made", b"ours", 0o644).unwrap();
+    fs::write(root.path().join("made"), "theirs").unwrap();
+    transaction.rollback(true).and_then(|()| store.close()).unwrap();
+    tar(root.path(), "-czf", &sample(NEWEST, "idle.tar.gz"), &rest);
+
+    let mut memory = [Line::ZERO; 32];
+    fill_undo_log(&mut memory).unwrap();
+    fs::write(sample(NEWEST, "undo_log"), bytes_of(&mut memory)).unwrap();
 
     with_table(|table| {
         let mut file = [0; 256];

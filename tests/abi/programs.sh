@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs each release's frozen Rust, Python and command programs against today's build, and that
 # release's Python package over today's library. Run from the project's root, after `make`.
-# check.sh runs the C programs, and the extension's tests run the SQL ones.
+# check.sh runs the C programs, the extension's tests the SQL ones, and test-rows the frameworks'.
 set -euo pipefail
 
 python=${PYTHON:-python3}

@@ -177,7 +177,7 @@ impl<'r> Restorer<'r> {
             match found {
                 Err(Errno::NOENT) => {}
                 Err(errno) => return Err(failed(errno)),
-                // Programs written for release 0.1 look for the file that they named in `.rescind`.
+                // The manual puts the one file that the caller named at `.rescind/abandoned-*` itself.
                 Ok((hold, held, file_type)) if path == top && file_type != FileType::Directory => {
                     let name = keeper.name_for(&format!("{}", record.position()), path, false)?;
                     let moved = Change::MoveFrom(hold.fd, held);
