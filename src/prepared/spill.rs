@@ -1,4 +1,4 @@
-//! The spill file, for hosts with no format of their own. `docs/prepared.md` gives its bytes.
+//! The spill file, for hosts with no format of their own. docs/format.md gives its bytes.
 //!
 //! Each checkpoint packs one file, which the host writes and syncs once.
 //! 1. A file stands alone: it holds the checkpoint's entries, and a copy of each record of the

@@ -18,6 +18,20 @@ cd "$scratch"
 # Prints the README's example in one language.
 readme_example() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{//!p}" "$root/README.md"; }
 
+# Runs the README's upgrade with a check that fails, and then one that passes. $1: the command's folder.
+use_command() (
+    cd "$(mktemp -dp "$scratch")"
+    PATH=$1:$PATH
+    rescind --version | grep -F "$version"
+    mkdir -p srv/app build/app && touch srv/app/old build/app/new
+    upgrade=$(readme_example sh | sed -n 's|^rescind apply /srv|rescind apply srv|p')
+    for case in 'false old' 'true new'; do
+        ln -sf "/bin/${case% *}" health-check
+        sh -c "$upgrade" >/dev/null 2>&1 || true
+        [ "$(ls srv/app)" = "${case#* }" ]
+    done
+)
+
 use_python_package() {
     echo "pip install $1"
     venv/bin/pip install --quiet "$1"
@@ -44,7 +58,7 @@ with tempfile.TemporaryDirectory() as root:
     assert pathlib.Path(root, "media/a/b").read_text() == "kept"
 PYTHON
     readme_example python | (cd "$(mktemp -dp "$scratch")" && "$scratch/venv/bin/python")
-    venv/bin/rescind --version | grep -F "$version"
+    use_command "$scratch/venv/bin"
     venv/bin/pip uninstall --quiet --yes rescind
 }
 
@@ -79,16 +93,16 @@ crate() {
 
 # $1: the folder that holds the libraries.
 use_c_libraries() {
-    local example=readme.c
-    readme_example c >$example
+    local example=$root/c_tests/examples/files.c flags=(-D_GNU_SOURCE -I"$root/c_tests")
+    readme_example c >readme.c
     export PKG_CONFIG_LIBDIR=$1/pkgconfig
     [ "$(pkg-config --modversion rescind)" = "$version" ]
-    ${CC:-cc} -o shared "$example" $(pkg-config --cflags --libs rescind)
+    ${CC:-cc} "${flags[@]}" -o shared "$example" $(pkg-config --cflags --libs rescind)
     readelf -d shared | grep -F '[librescind.so.0]' >/dev/null
     LD_LIBRARY_PATH=$1 ./shared
-    ${CC:-cc} -static -o static "$example" $(pkg-config --static --cflags --libs rescind)
+    ${CC:-cc} -static "${flags[@]}" -o static "$example" $(pkg-config --static --cflags --libs rescind)
     ./static
-    ${CC:-cc} -o core "$root/c_tests/examples/engine.c" $(pkg-config --cflags --libs rescind-core)
+    ${CC:-cc} -o core readme.c $(pkg-config --cflags --libs rescind-core)
     ./core
 
     cat >CMakeLists.txt <<CMAKE
@@ -99,9 +113,10 @@ if(rescind_FOUND)
     message(FATAL_ERROR "a later version was found")
 endif()
 find_package(rescind 0.1 REQUIRED)
-add_executable(shared $example)
+add_executable(shared "$example")
+target_compile_options(shared PRIVATE ${flags[@]})
 target_link_libraries(shared rescind::rescind)
-add_executable(core "$root/c_tests/examples/engine.c")
+add_executable(core readme.c)
 target_link_libraries(core rescind::core)
 CMAKE
     rm -rf cmake
@@ -116,7 +131,7 @@ c_libraries() {
     make_install() { CARGO_TARGET_DIR=$(dirname "$CARGO_TARGET_DIR") make -sC "$root" install "$@"; }
     make_install PREFIX="$(realpath --relative-to="$root" "$scratch")/prefix"
     use_c_libraries "$scratch/prefix/lib"
-    prefix/bin/rescind --version | grep -F "$version"
+    use_command "$scratch/prefix/bin"
     sqlite3 -bail :memory: ".load $scratch/prefix/lib/rescind_sqlite" ".open file:app.db?vfs=rescind" \
         "CREATE TABLE t (v)" .vfsname | grep -x rescind
 

@@ -1,4 +1,4 @@
-"""The examples of docs/databases.md that need a framework."""
+"""The examples of the manual and the changelog that need a framework."""
 
 import pathlib
 import re
@@ -13,10 +13,8 @@ from servers import Site
 PROJECT = pathlib.Path(__file__).parents[3]
 
 
-def example(language, word):
-    blocks = re.findall(
-        f"```{language}\n(.*?)```", (PROJECT / "docs/databases.md").read_text(), re.S
-    )
+def example(language, word, page="docs/databases.md"):
+    blocks = re.findall(f"```{language}\n(.*?)```", (PROJECT / page).read_text(), re.S)
     [block] = [block for block in blocks if word in block]
     return block
 
@@ -24,6 +22,12 @@ def example(language, word):
 class Guide(unittest.TestCase):
     def test_sqlalchemy(self):
         Site(self, "delete").python("-c", example("py", "sqlalchemy"))
+
+    def test_each_frozen_program(self):
+        programs = sorted(PROJECT.glob("tests/abi/*/frameworks.py"))
+        self.assertTrue(programs)
+        for program in programs:
+            Site(self, "delete").python(program)
 
     def test_from_the_storage_of_release_0_2_to_the_app(self):
         site = Site(self, "delete")
@@ -42,7 +46,7 @@ class Guide(unittest.TestCase):
         site.storage, site.database["NAME"] = settings["STORAGES"]["default"], plain
         self.assertEqual(settings["INSTALLED_APPS"], ["rescind.django"])
         self.assertIn("rescind.W001", site.manage("check"))
-        step = example("sh", "rescind recover").replace("/srv/site", str(site.folder))
+        step = example("sh", "/srv/site", "CHANGELOG.md").replace("/srv/site", str(site.folder))
         subprocess.run(["sh", "-ec", step], check=True, capture_output=True)
 
         self.assertIn("no issues", site.manage("check"))

@@ -1,6 +1,6 @@
 /* What every file needs of the server and of rescind. The folders are layers, in this order: base,
  * wal, transaction, standby, sql. A file uses only its own layer and earlier ones, and no two files
- * use each other. docs/postgres-replication.md has the design of wal and standby. */
+ * use each other. docs/architecture.md has the design. */
 #pragma once
 
 #include "postgres.h"
