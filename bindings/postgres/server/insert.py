@@ -156,14 +156,17 @@ def linked_files(source: Path, plan: Plan) -> dict[str, str]:
     return texts
 
 
+def linked_or_exit(source: Path) -> dict[str, str]:
+    try:
+        return linked_files(source, plan_for(source))
+    except Misfit as misfit:
+        sys.exit(str(misfit))
+
+
 def main() -> None:
     if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    source = Path(sys.argv[1])
-    try:
-        texts = linked_files(source, plan_for(source))
-    except Misfit as misfit:
-        sys.exit(str(misfit))
+    texts = linked_or_exit(Path(sys.argv[1]))
     if len(sys.argv) == 3:
         for path, text in texts.items():
             written = Path(sys.argv[2], path)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from insert import Misfit, linked_files, plan_for
+from insert import linked_or_exit
 
 HEAD = """\
 Link rescind into the server.
@@ -33,10 +33,7 @@ def main() -> None:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     source = Path(sys.argv[1])
-    try:
-        texts = linked_files(source, plan_for(source))
-    except Misfit as misfit:
-        sys.exit(str(misfit))
+    texts = linked_or_exit(source)
     lines = (line for path in sorted(texts) for line in differences(source, path, texts[path]))
     sys.stdout.buffer.write((HEAD + "".join(lines)).encode())
 

@@ -58,7 +58,7 @@ def sql(connection, statement):
     return cursor.fetchall() if cursor.description else None
 
 
-class JointCases:
+class WithStore:
     def setUp(self):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
@@ -67,6 +67,11 @@ class JointCases:
         self.root.mkdir()
         self.store = rescind.open(self.root)
         self.addCleanup(self.store.close)
+
+
+class JointCases(WithStore):
+    def setUp(self):
+        super().setUp()
         self.make_database()
         self.db = self.connect()
         sql(self.db, "CREATE TABLE albums (id integer PRIMARY KEY)")

@@ -1,12 +1,10 @@
 """`rescind.sqlalchemy`, on both databases."""
 
-import pathlib
 import sys
-import tempfile
 import unittest
 
 import servers
-from joint_cases import die, files_in, was_killed
+from joint_cases import WithStore, die, files_in, was_killed
 from sqlalchemy import ForeignKey, create_engine, event, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
@@ -27,15 +25,9 @@ class Photo(Base):
     )
 
 
-class Cases:
+class Cases(WithStore):
     def setUp(self):
-        folder = tempfile.TemporaryDirectory()
-        self.addCleanup(folder.cleanup)
-        self.folder = pathlib.Path(folder.name)
-        self.root = self.folder / "media"
-        self.root.mkdir()
-        self.store = rescind.open(self.root)
-        self.addCleanup(self.store.close)
+        super().setUp()
         self.engine = self.make_engine()
         self.addCleanup(self.engine.dispose)
         Base.metadata.create_all(self.engine)
