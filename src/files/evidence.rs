@@ -18,6 +18,8 @@ use crate::os::disk::{Change, Fd, Io, Stat};
 use crate::os::error::Error;
 
 const SECOND: u64 = 1_000_000_000;
+/// The kernel's coarse clock is never further behind.
+const TICK: u64 = SECOND / 100;
 /// A stamp moves a time on by at most a quarter of a millisecond.
 const STAMP_BITS: u32 = (1 << 18) - 1;
 
@@ -137,9 +139,11 @@ impl<'r> Doubt<'r> {
     /// time `earlier`, itself perhaps a stamp. A restored backup has an older one.
     pub fn may_lack_stamp(&self, stat: &Stat, earlier: u64) -> bool {
         let (writes, time) = (self.root.store.writes(), nanoseconds(stat.modified));
-        let lost_until = writes.losses().of_unprepared.max(self.copied());
+        let loss = writes.losses_of(self.xid).of_unprepared;
+        let lost_until = loss.max(self.copied());
         let unended = writes.unended(keys::inode(self.root, stat));
-        stat.changed <= writes.losses().of_unprepared
+        // The loss took the change that gave it `earlier` too.
+        stat.changed <= loss.min(earlier.saturating_add(TICK))
             || (earlier.saturating_sub(STAMP_BITS.into())..=lost_until).contains(&time)
             || unended.contains(&time)
             || stat.changed == time && time <= *unended.end()
@@ -148,7 +152,7 @@ impl<'r> Doubt<'r> {
     /// Whether something has cut an original since it had that [`rough_size`]. One that has grown, or
     /// changed in place, is at work for a program that has it open.
     pub fn was_cut(&self, stat: &Stat, size: u32) -> bool {
-        let lost_until = self.root.store.writes().losses().of_anyone.max(self.copied());
+        let lost_until = self.root.store.writes().losses_of(self.xid).of_anyone.max(self.copied());
         rough_size(stat.size_bytes) < size && nanoseconds(stat.modified) > lost_until
     }
 }

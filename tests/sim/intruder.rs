@@ -106,7 +106,9 @@ impl Run {
             7 => (path, Deed::Link(other.as_ref())),
             8 => (path, Deed::Truncate(self.rng.u64(..20))),
             9 => (path, Deed::Remove),
-            roll => (path, Deed::Restore { mark, keeps_time: roll == 10 }),
+            // Each is older than the last, as a backup is older than its file.
+            10 => (path, Deed::Restore { mark, seconds: Some(256 - i64::from(mark)) }),
+            _ => (path, Deed::Restore { mark, seconds: None }),
         };
         let before = marks_at(&self.sim, ROOT);
         if !matches!(deed, Deed::Edit(..) | Deed::Append(_) | Deed::Link(_)) {
@@ -248,6 +250,8 @@ impl Run {
 pub fn run(seed: u64) -> (u64, usize) {
     let (sim, durability) = (Sim::new(seed), [Durability::Power, Durability::Process]);
     let setting = Setting::small(durability[seed as usize % 2]);
+    // Later than the time of any backup.
+    sim.state().machine.now += 1000;
     Host::open(&sim, true);
     let (rng, store) = (Rng::with_seed(seed), setting.open(&sim).unwrap());
     let (open, owed, unused) = (None, Marks::new(), FIRST_MARK..=u8::MAX);

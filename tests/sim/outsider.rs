@@ -50,7 +50,7 @@ pub enum Deed<'a> {
     /// As `cp` or `cp -p` would put a backup over it.
     Restore {
         mark: u8,
-        keeps_time: bool,
+        seconds: Option<i64>,
     },
     /// With a new file.
     Replace(u8),
@@ -77,10 +77,9 @@ pub fn intrude(sim: &Sim, path: &Path, deed: Deed<'_>) -> Io<()> {
             Deed::Truncate(size_bytes) => {
                 edit(Open::Write, &|file| disk.set_size(file, size_bytes))
             }
-            Deed::Restore { mark, keeps_time } => edit(Open::Write, &|file| {
+            Deed::Restore { mark, seconds } => edit(Open::Write, &|file| {
                 disk.set_size(file, 0).and_then(|()| disk.write(file, 3, &[mark]))?;
-                let old = Change::Modified((0, mark.into()));
-                if keeps_time { disk.change(file, b"", old) } else { Ok(()) }
+                seconds.map_or(Ok(()), |old| disk.change(file, b"", Change::Modified((old, 0))))
             }),
             Deed::Replace(mark) => {
                 let _ = disk.change(dir, name, Change::Unlink);

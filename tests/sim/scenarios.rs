@@ -8,7 +8,7 @@ use rescind::store::{Durability, Result, Store};
 use crate::disk::{Crash, Plan, ROOT, Sim};
 use crate::host::Host;
 use crate::model::Root;
-use crate::outsider;
+use crate::outsider::{self, Deed};
 use crate::recovery::Setting;
 
 const POWER: Setting = Setting::small(Durability::Power);
@@ -250,6 +250,60 @@ fn an_edit_of_a_prepared_transactions_file_is_seen_after_a_restart() -> Result<(
     assert_eq!(refusal.kind(), ErrorKind::Unrestored);
     assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"our".into()));
     Ok(())
+}
+
+/// Restores a backup with that time over `file`, and has undo leave it alone after the crash.
+fn assert_backup_is_seen(sim: &Sim, seconds: i64, crash: Crash) {
+    sim.state().machine.now += 10;
+    let backup = Deed::Restore { mark: b'B', seconds: Some(seconds) };
+    outsider::intrude(sim, "file".as_ref(), backup).unwrap();
+    let sim = sim.synced().after(crash);
+    assert_eq!(POWER.open(&sim).unwrap().drain().unwrap_err().kind(), ErrorKind::Unrestored);
+    assert_eq!(outsider::read(&sim, "file".as_ref()), Some(b"\0\0\0B".into()));
+}
+
+/// A container that restarts cannot be told from a disk that has lost its last writes.
+#[test]
+fn a_backup_that_keeps_its_time_is_seen_after_a_remount() -> Result<()> {
+    for crash in [Crash::Remount, Crash::PowerCut] {
+        let (sim, _) = scene();
+        sim.state().machine.now += 100;
+        outsider::make(&sim, "file".as_ref(), Some(b"old"));
+        let mut transaction = POWER.open(&sim)?.begin()?;
+        transaction.write("file", 0, b"new")?;
+        assert_backup_is_seen(&sim, 1, crash);
+    }
+    Ok(())
+}
+
+/// The backup is newer than the file was, and older than the power cut.
+#[test]
+fn a_power_cut_casts_no_doubt_on_a_transaction_that_began_after_it() -> Result<()> {
+    let (sim, _) = scene();
+    let mut earlier = POWER.open(&sim)?.begin()?;
+    earlier.create("parent/file", b"new", 0o644)?;
+    let seconds = sim.state().machine.now + 50;
+    sim.state().machine.now += 100;
+    let sim = sim.after(Crash::PowerCut);
+    let mut later = POWER.open(&sim)?.begin()?;
+    later.write("file", 0, b"new")?;
+    assert_backup_is_seen(&sim, seconds, Crash::Kill);
+    Ok(())
+}
+
+#[test]
+fn a_link_into_a_staged_tree_is_not_kept_because_its_undo_failed_once() {
+    let (start, before) = scene();
+    let work = |sim: &Sim| {
+        let mut transaction = POWER.open(sim)?.begin()?;
+        let (savepoint, staged) = (transaction.savepoint()?, transaction.stage("tree")?);
+        outsider::make(sim, &staged.join("a"), Some(b"a"));
+        transaction.publish(staged).and_then(|()| transaction.link("tree/a", "parent/a"))?;
+        transaction.rollback_to(savepoint)
+    };
+    fail_in_turn(&start, 1, work, |sim, _| {
+        assert_rolls_back(POWER, &sim.after(Crash::Kill), &before)
+    });
 }
 
 /// Undoing the mode again changes the file, after a kill has left the time of a write on it.

@@ -520,7 +520,8 @@ impl<'u> Undoer<'u> {
     fn mark(&mut self) -> Result<()> {
         self.restorer.sync()?;
         self.lease.mark()?;
-        if self.restorer.tidy() && !self.lease.is_aborted() {
+        // A link whose undo has failed would pass for another program's once it is the last name.
+        if self.restorer.tidy() && !self.lease.is_aborted() && !self.failures.any() {
             hold::sift(self.site.root, self.lease.xid());
         }
         self.round.clear();

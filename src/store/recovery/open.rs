@@ -291,7 +291,7 @@ fn create(home: &Home, books: &Books, checkpoints: &Checkpoints) -> Result<()> {
     ledger.segments.make_room(0, 0)?;
     ledger.rebuild_index(false)?;
     drop(ledger);
-    books.writes.recover(books.log.mode.salt, 0, 0, [0; 2]);
+    books.writes.recover(books.log.mode.salt, 0, 0, [0; 2], 0);
     if books.log.mode.is_power {
         let root = File::open(&home.disk, home.root.fd, b"", Open::Read)
             .doing("opening the root of", "")?;

@@ -129,6 +129,7 @@ impl Recoverer<'_> {
         let found = abort_undecided(&mut ledger, trust, may_have_lost)?;
         let presumed = ledger.table.xids().into_iter().filter(|&xid| ledger.is_presumed(xid));
         let unprepared = found.aborted_transactions + presumed.count() as u64;
+        let next_xid = ledger.table.next_sequence() << 16;
         drop(ledger);
         if !is_read_only {
             let now = self.home.disk.now_exactly();
@@ -138,7 +139,7 @@ impl Recoverer<'_> {
                 false => boot_time,
             };
             let unfinished = [unprepared, found.prepared_transactions + holders];
-            self.books.writes.recover(log.mode.salt, now, lost_until, unfinished);
+            self.books.writes.recover(log.mode.salt, now, lost_until, unfinished, next_xid);
             self.resume(trust, may_have_lost, is_switching)?;
         }
         Ok(Recovery { replayed_records, after_restart: !trust.everything, ..found })

@@ -15,7 +15,7 @@ use crate::os::shared::{Carver, Part, WRITES_BYTES, shareable};
 const LONGEST_WRITE: u64 = 5_000_000_000;
 /// These bits of a deadline tell apart the files of one entry. With none set it is for them all.
 const WHOSE: u64 = 0xFFFF;
-const ENTRIES: usize = 127;
+const ENTRIES: usize = 126;
 
 #[repr(C)]
 struct Entry {
@@ -32,6 +32,8 @@ struct Table {
     /// Anything else is what an earlier release, or another store, left here.
     seal: AtomicU64,
     losses: [AtomicU64; 2],
+    /// Xids from this one on began after those losses.
+    unharmed: AtomicU64,
     entries: [Entry; ENTRIES],
 }
 
@@ -39,7 +41,7 @@ shareable!(atomic Table);
 static_assertions::const_assert!(size_of::<Table>() <= WRITES_BYTES);
 
 /// Until when the disk may have lost what was not synced, or 0.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Losses {
     pub of_anyone: u64,
     /// The same, while some transaction was neither prepared nor finished.
@@ -58,12 +60,22 @@ impl Writes {
 
     /// For the only process. `lost_until` is 0 if all that was written is provably still there.
     /// The counts are of the transactions that may have stopped anywhere, and of the others that have left anything.
-    pub fn recover(&self, salt: u64, now: u64, mut lost_until: u64, [cut, others]: [u64; 2]) {
+    pub fn recover(
+        &self,
+        salt: u64,
+        now: u64,
+        mut lost_until: u64,
+        [cut, others]: [u64; 2],
+        next_xid: u64,
+    ) {
         let table = &*self.0;
         if table.seal.load(SeqCst) != !salt || cut + others == 0 {
             let words = table.entries.iter().flat_map(|it| [&it.open, &it.unended, &it.ended]);
             words.chain(&table.losses).for_each(|word| word.store(0, SeqCst));
             lost_until = if lost_until == 0 { now } else { lost_until };
+        }
+        if lost_until != 0 {
+            table.unharmed.store(next_xid, SeqCst);
         }
         for (loss, count) in table.losses.iter().zip([cut + others, cut]) {
             loss.fetch_max(if count == 0 { 0 } else { lost_until }, SeqCst);
@@ -74,6 +86,11 @@ impl Writes {
     pub fn losses(&self) -> Losses {
         let [of_anyone, of_unprepared] = self.0.losses.each_ref().map(|loss| loss.load(SeqCst));
         Losses { of_anyone, of_unprepared }
+    }
+
+    /// Those that can have taken this transaction's writes.
+    pub fn losses_of(&self, xid: u64) -> Losses {
+        if xid < self.0.unharmed.load(SeqCst) { self.losses() } else { Losses::default() }
     }
 
     fn entry(&self, key: u64) -> &Entry {
