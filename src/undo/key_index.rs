@@ -280,7 +280,7 @@ impl<W: Witness> KeyIndex<'_, W> {
                     }
                     entered |= bucket.positions[entry] == older;
                     if writing && bucket.positions[entry] > older {
-                        bucket.write(entry, key, chain, if entered { 0 } else { older });
+                        bucket.repoint(entry, if entered { 0 } else { older });
                         entered = true;
                     }
                     // Also with no change, which a process may have made and died before this.
@@ -421,10 +421,18 @@ impl Bucket {
         tag == TAG_IN_FLUX || fold(self.keys[entry] ^ self.positions[entry] ^ u64::from(tag)) == 0
     }
 
+    /// A kill in the middle leaves the entry unsound. In flux it would count as free, and nothing
+    /// would lead to the key's older records.
+    #[inline(always)]
+    fn repoint(&mut self, entry: usize, position: u64) {
+        self.tags[entry] = tag_of(self.keys[entry], self.chain(entry), position);
+        self.positions[entry] = position;
+    }
+
+    /// A kill in the middle leaves the entry free, and the record is then entered again.
     #[inline(always)]
     fn write(&mut self, entry: usize, key: u64, chain: usize, position: u64) {
-        let owner = chain as u32 + 1;
-        let tag = owner | u32::from(fold(key ^ position ^ u64::from(owner))) << 16;
+        let tag = tag_of(key, chain, position);
         let slot = &raw mut self.tags[entry];
         // SAFETY: `slot` comes from `&mut self`. Volatile keeps both stores, for a kill between them.
         unsafe { slot.write_volatile(TAG_IN_FLUX) };
@@ -434,6 +442,12 @@ impl Bucket {
         // SAFETY: as above.
         unsafe { slot.write_volatile(tag) };
     }
+}
+
+#[inline(always)]
+fn tag_of(key: u64, chain: usize, position: u64) -> u32 {
+    let owner = chain as u32 + 1;
+    owner | u32::from(fold(key ^ position ^ u64::from(owner))) << 16
 }
 
 #[inline(always)]

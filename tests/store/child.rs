@@ -64,6 +64,25 @@ impl Child {
         kill_process(self.0.unwrap(), Signal::CONT).map(|()| result).unwrap()
     }
 
+    /// Once it has stopped for its tracer, runs it an instruction at a time, and calls `look` before each.
+    #[cfg(target_arch = "x86_64")]
+    pub fn trace(mut self, mut look: impl FnMut()) {
+        let status = loop {
+            match waitpid(self.0, WaitOptions::empty()).unwrap().unwrap() {
+                (pid, status) if status.stopped() => {
+                    look();
+                    // SAFETY: it takes no pointer.
+                    unsafe {
+                        libc::ptrace(libc::PTRACE_SINGLESTEP, pid.as_raw_pid(), 0usize, 0usize)
+                    };
+                }
+                (_, status) => break status,
+            }
+        };
+        self.0 = None;
+        assert_eq!(status.exit_status(), Some(0), "the child failed");
+    }
+
     fn status(&mut self) -> WaitStatus {
         waitpid(self.0.take(), WaitOptions::empty()).unwrap().unwrap().1
     }

@@ -313,9 +313,11 @@ fn kill_an_appender_and_a_drainer(place: &Place, done: &[AtomicU64; 2], rng: &mu
         }
     }
     left.sort_unstable();
+    let stray = left.iter().zip(0..).find(|&(&number, at)| number != at);
     assert!(
-        [1, 2].contains(&(confirmed.load(SeqCst) - left.len() as u64))
-            && left.iter().copied().eq(0..left.len() as u64)
+        [1, 2].contains(&confirmed.load(SeqCst).wrapping_sub(left.len() as u64)) && stray.is_none(),
+        "{keys} keys, {appended:?} appended, {confirmed:?} confirmed, {} left, {stray:?} out of place",
+        left.len()
     );
     assert_eq!(store.unfinished().unwrap(), []);
     store.verify().unwrap();

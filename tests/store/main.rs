@@ -4,6 +4,8 @@ mod bad_input;
 mod child;
 mod copies;
 mod costs;
+#[cfg(target_arch = "x86_64")]
+mod instants;
 mod kept;
 mod kills;
 mod leftovers;
