@@ -6,62 +6,67 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rescind::store::{Geometry, Options, Scope, Store};
+use rescind::store::{Durability, Geometry, Scope, Store, Transaction};
 use rescind::undo::NewRecord;
 
-use crate::child::{Child, counters};
+use crate::child::{Child, counters, killed_after};
 use crate::place::{Place, SMALL, can, quiet};
 
 const FILES: [&str; 7] =
     ["log", "index", "stamps", "shared", "hint", "checkpoint.0", "checkpoint.1"];
 
-/// The key of each record, whose payload is its number here.
-const KEYS: [u64; 8] = [0, 1, 0, 1, 0, 1, 2, 2];
+/// The key of each record, whose payload is its number here. The first six are an aborted transaction's.
+const KEYS: [u64; 9] = [0, 1, 0, 1, 0, 1, 2, 2, 3];
 
-/// The records that are pending before each step of the work, and after the last, by key and newest first.
-const PENDING: [&[u8]; 6] = [
-    &[4, 2, 0, 5, 3, 1],
-    &[2, 0, 5, 3, 1],
-    &[2, 0, 3, 1],
-    &[2, 0, 3, 1, 6],
-    &[2, 0, 3, 1, 7, 6],
-    &[2, 0, 3, 1],
-];
-
-fn options() -> Options {
-    quiet().geometry(Geometry { segment_bytes: 4 << 10, ..SMALL })
+#[derive(Clone, Copy)]
+enum Step {
+    Undo(Scope),
+    Append(u8),
+    Commit,
+    Prepare,
+    Erase,
 }
 
-fn work(place: &Place, step_done: impl Fn()) {
-    let store = rescind::open(&place.root, options()).unwrap();
-    let append = |transaction: &mut rescind::store::Transaction, number: u8| {
-        transaction.append(NewRecord::host(256, &[KEYS[usize::from(number)]], &[number])).unwrap();
-    };
-    let mut aborted = store.begin().unwrap();
-    (0..6).for_each(|number| append(&mut aborted, number));
-    aborted.rollback(false).unwrap();
+/// Each with the records that are pending before it, by key and newest first.
+const WORK: [(Step, &[u8]); 9] = [
+    (Step::Undo(Scope::Key(0)), &[4, 2, 0, 5, 3, 1]),
+    (Step::Undo(Scope::Any), &[2, 0, 5, 3, 1]),
+    (Step::Append(6), &[2, 0, 3, 1]),
+    (Step::Append(7), &[2, 0, 3, 1, 6]),
+    (Step::Commit, &[2, 0, 3, 1, 7, 6]),
+    (Step::Append(8), &[2, 0, 3, 1]),
+    (Step::Prepare, &[2, 0, 3, 1, 8]),
+    (Step::Erase, &[2, 0, 3, 1, 8]),
+    (Step::Undo(Scope::Key(1)), &[2, 0, 3, 1, 8]),
+];
+const AT_THE_END: &[u8] = &[2, 0, 1, 8];
 
-    // SAFETY: neither takes a pointer.
-    unsafe {
-        assert_eq!(libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize), 0);
-        libc::raise(libc::SIGSTOP);
-    }
-    for scope in [Scope::Key(0), Scope::Any] {
-        store.pull(scope, 1).unwrap().unwrap().confirm(1).unwrap();
+/// The first records fill most of a segment, so that the log goes on to the next during the work.
+fn append(transaction: &mut Transaction, number: u8) {
+    let payload = vec![number; if number < 6 { 560 } else { 100 }];
+    transaction.append(NewRecord::host(256, &[KEYS[usize::from(number)]], &payload)).unwrap();
+}
+
+fn work(store: &Store, steps: usize, step_done: impl Fn()) {
+    let mut open = None;
+    for (step, _) in &WORK[..steps] {
+        match *step {
+            Step::Undo(scope) => store.pull(scope, 1).unwrap().unwrap().confirm(1).unwrap(),
+            Step::Append(number) => {
+                append(open.get_or_insert_with(|| store.begin().unwrap()), number)
+            }
+            Step::Commit => open.take().unwrap().commit().unwrap(),
+            Step::Prepare => open.take().unwrap().prepare(b"gid").unwrap(),
+            Step::Erase => store.erase().unwrap(),
+        }
         step_done();
     }
-    let mut transaction = store.begin().unwrap();
-    for number in 6..8 {
-        append(&mut transaction, number);
-        step_done();
-    }
-    transaction.commit().unwrap();
-    std::mem::forget(store);
 }
 
 fn settle_each_key(store: &Store) -> Vec<u8> {
+    store.prepared().unwrap().iter().for_each(|gid| store.rollback_prepared(gid, false).unwrap());
     let mut numbers = Vec::new();
-    for key in 0..3 {
+    for key in 0..4 {
         while let Some(batch) = store.pull(Scope::Key(key), 1).unwrap() {
             numbers.push(batch.records()[0].payload()[0]);
             batch.confirm(1).unwrap();
@@ -72,26 +77,44 @@ fn settle_each_key(store: &Store) -> Vec<u8> {
     numbers
 }
 
-#[test]
-fn a_kill_between_any_two_instructions_loses_no_record() {
+/// With `has_survivor`, another process repairs the shared memory. Without, the child's own open and
+/// close are stepped through too.
+fn kill_everywhere(durability: Durability, steps: usize, has_survivor: bool) {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     if !can(scope.trim() < "2", "the right to trace a child") {
         return;
     }
-    let (place, [steps]) = (Place::new(), counters());
-    let (open, path) =
-        (|| rescind::open(&place.root, options()).unwrap(), |name| place.at(".rescind").join(name));
-    let (survivor, mut states) = (open(), Vec::new());
-    Child::start(|| work(&place, || _ = steps.fetch_add(1, SeqCst))).trace(|| {
-        let state = (steps.load(SeqCst) as usize, FILES.map(|name| fs::read(path(name)).unwrap()));
+    let geometry = Geometry { segment_bytes: 4 << 10, ..SMALL };
+    let (place, [done]) = (Place::new(), counters());
+    let options = quiet().durability(durability).geometry(geometry);
+    let open = || rescind::open(&place.root, options.clone()).unwrap();
+    let (survivor, mut states) = (has_survivor.then(open), Vec::new());
+    killed_after(&place, options.clone(), |store| {
+        let mut transaction = store.begin().unwrap();
+        (0..6).for_each(|number| append(&mut transaction, number));
+        transaction
+    });
+
+    let child = Child::start(|| {
+        let early = has_survivor.then(open);
+        // SAFETY: neither takes a pointer.
+        unsafe {
+            assert_eq!(libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize), 0);
+            libc::raise(libc::SIGSTOP);
+        }
+        work(&early.unwrap_or_else(open), steps, || _ = done.fetch_add(1, SeqCst));
+    });
+    let path = |name| place.at(".rescind").join(name);
+    child.trace(|| {
+        let state = (done.load(SeqCst) as usize, FILES.map(|name| fs::read(path(name)).unwrap()));
         if states.last() != Some(&state) {
             states.push(state);
         }
     });
     assert!(states.len() > 100, "only {} states", states.len());
 
-    // First with a process that lives on and repairs the shared memory, and then with a recovery.
-    for survivor in [Some(survivor), None] {
+    let pending = |step: usize| WORK.get(step).map_or(AT_THE_END, |(_, before)| before);
+    let check = |store: Option<&Store>| {
         for (at, (step, files)) in states.iter().enumerate() {
             for (name, bytes) in FILES.into_iter().zip(files) {
                 let file = fs::OpenOptions::new().write(true).open(path(name)).unwrap();
@@ -99,11 +122,25 @@ fn a_kill_between_any_two_instructions_loses_no_record() {
                     .and_then(|()| file.set_len(bytes.len() as u64))
                     .unwrap();
             }
-            let found = survivor.as_ref().map_or_else(|| settle_each_key(&open()), settle_each_key);
-            assert!(
-                PENDING[*step..][..2].contains(&&found[..]),
-                "state {at}, step {step}: {found:?}"
-            );
+            let found = store.map_or_else(|| settle_each_key(&open()), settle_each_key);
+            let is_right = [*step, step + 1].map(pending).contains(&&found[..]);
+            assert!(is_right, "state {at}, step {step}: {found:?}");
         }
+    };
+    survivor.into_iter().for_each(|store| check(Some(&store)));
+    check(None);
+}
+
+#[test]
+fn a_kill_between_any_two_instructions_loses_no_record() {
+    kill_everywhere(Durability::Process, 5, true);
+}
+
+#[test]
+#[ignore = "it takes some ten minutes"]
+fn nor_does_one_in_a_prepare_an_erasure_a_recovery_or_a_close() {
+    for durability in [Durability::Process, Durability::Power] {
+        kill_everywhere(durability, WORK.len(), true);
+        kill_everywhere(durability, WORK.len(), false);
     }
 }
