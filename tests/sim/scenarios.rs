@@ -70,6 +70,22 @@ fn has_detours(sim: &Sim) -> bool {
     sim.state().machine.inodes.values().any(|inode| inode.entries.contains_key(&b"detours"[..]))
 }
 
+#[test]
+fn a_detour_does_not_name_a_file_that_a_power_cut_can_take() {
+    let (start, before) = scene();
+    let machines = crashed(&start, &[Crash::PowerCut; 4], |sim| {
+        let store = POWER.open(sim)?;
+        let crashes = std::mem::take(&mut sim.state().plan.crashes);
+        let mut transaction = store.begin()?;
+        (0..20).try_for_each(|round| transaction.replace("file", &[round]))?;
+        transaction.rollback(false)?;
+        sim.state().plan.crashes = crashes;
+        store.settle("file")
+    });
+    assert!(machines.iter().any(has_detours));
+    machines.iter().for_each(|sim| assert_rolls_back(POWER, sim, &before));
+}
+
 /// A later process finds the detour in the cache, and passes over records on the strength of it.
 #[test]
 fn a_detour_that_was_never_synced_is_not_relied_on() -> Result<()> {

@@ -389,13 +389,15 @@ impl<'u> Undoer<'u> {
             .map_or(Ok(None), |&(stat, ..)| self.site.owner(keys::inode(root, &stat), None))?;
         let last_key = owner.filter(|(owner, _)| owner.xid == xid).map(|(_, key)| key);
         let last = last_key.map_or(Ok(0), |key| self.newest(key))?;
-        if let (true, Some((_, there, _))) = (last > next, there)
+        if let (true, Some((_, there, parent))) = (last > next, there)
             && self.may_detour()?
             && self.ends_run(last, inverse, &there)?
         {
             self.mark()?;
-            let added = self.detours.take().unwrap_or_default().add(root, xid, position, there);
-            return unless_fatal(added);
+            let detours = self.detours.take().unwrap_or_default();
+            // The detour names the last file, whose arrival the transaction may never have synced.
+            let synced = root.sync_directory(parent.fd);
+            return unless_fatal(synced.and_then(|()| detours.add(root, xid, position, there)));
         }
         let key = last_key.filter(|_| last > next).unwrap_or(next_key);
         self.undo_alone(key, last.max(next), depth + 1)
