@@ -20,7 +20,7 @@ const KEYS: [u64; 9] = [0, 1, 0, 1, 0, 1, 2, 2, 3];
 
 #[derive(Clone, Copy)]
 enum Step {
-    Undo(Scope),
+    Undo(Scope, usize),
     Append(u8),
     Commit,
     Prepare,
@@ -29,17 +29,17 @@ enum Step {
 
 /// Each with the records that are pending before it, by key and newest first.
 const WORK: [(Step, &[u8]); 9] = [
-    (Step::Undo(Scope::Key(0)), &[4, 2, 0, 5, 3, 1]),
-    (Step::Undo(Scope::Any), &[2, 0, 5, 3, 1]),
+    (Step::Undo(Scope::Key(0), 1), &[4, 2, 0, 5, 3, 1]),
+    (Step::Undo(Scope::Any, 1), &[2, 0, 5, 3, 1]),
     (Step::Append(6), &[2, 0, 3, 1]),
     (Step::Append(7), &[2, 0, 3, 1, 6]),
     (Step::Commit, &[2, 0, 3, 1, 7, 6]),
-    (Step::Append(8), &[2, 0, 3, 1]),
-    (Step::Prepare, &[2, 0, 3, 1, 8]),
-    (Step::Erase, &[2, 0, 3, 1, 8]),
-    (Step::Undo(Scope::Key(1)), &[2, 0, 3, 1, 8]),
+    (Step::Undo(Scope::Any, 4), &[2, 0, 3, 1]),
+    (Step::Append(8), &[]),
+    (Step::Prepare, &[8]),
+    (Step::Erase, &[8]),
 ];
-const AT_THE_END: &[u8] = &[2, 0, 1, 8];
+const AT_THE_END: &[u8] = &[8];
 
 /// The first records fill most of a segment, so that the log goes on to the next during the work.
 fn append(transaction: &mut Transaction, number: u8) {
@@ -51,7 +51,9 @@ fn work(store: &Store, steps: usize, step_done: impl Fn()) {
     let mut open = None;
     for (step, _) in &WORK[..steps] {
         match *step {
-            Step::Undo(scope) => store.pull(scope, 1).unwrap().unwrap().confirm(1).unwrap(),
+            Step::Undo(scope, count) => {
+                store.pull(scope, 9).unwrap().unwrap().confirm(count).unwrap()
+            }
             Step::Append(number) => {
                 append(open.get_or_insert_with(|| store.begin().unwrap()), number)
             }
@@ -73,6 +75,7 @@ fn settle_each_key(store: &Store) -> Vec<u8> {
         }
     }
     assert!(store.pull(Scope::Any, 1).unwrap().is_none(), "no key led to a record");
+    assert_eq!(store.unfinished().unwrap(), []);
     store.verify().unwrap();
     numbers
 }
@@ -133,7 +136,7 @@ fn kill_everywhere(durability: Durability, steps: usize, has_survivor: bool) {
 
 #[test]
 fn a_kill_between_any_two_instructions_loses_no_record() {
-    kill_everywhere(Durability::Process, 5, true);
+    kill_everywhere(Durability::Process, 6, true);
 }
 
 #[test]

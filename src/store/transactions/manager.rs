@@ -100,7 +100,11 @@ impl Transactions {
         xids.retain(|&xid| {
             let id = ChainId { xid, family };
             let is_wanted = with_stuck || table.undoing(id).is_stuck == 0;
-            table.stage(xid) == Stage::ABORTED && table.chain(id).head != 0 && is_wanted
+            // Whoever undid the last file record has yet to end the transaction, and a drain waits for that.
+            let is_ending = family == Family::Files && table.is_leased(id);
+            table.stage(xid) == Stage::ABORTED
+                && (table.chain(id).head != 0 || is_ending)
+                && is_wanted
         });
         table.take_turns(&mut xids);
         Ok(xids)

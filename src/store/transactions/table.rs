@@ -469,12 +469,16 @@ impl<'a> Table<'a> {
     pub fn is_over(&mut self, xid: u64) -> bool {
         match self.stage(xid) {
             Stage::COMMITTED => true,
-            Stage::ABORTED => ChainId::all_of(xid).into_iter().all(|id| {
-                let lessee = self.post(xid).lessees[id.family as usize].load(SeqCst);
-                self.chain(id).head == 0 && self.undoing(id).mark == 0 && lessee == 0
-            }),
+            Stage::ABORTED => ChainId::all_of(xid)
+                .into_iter()
+                .all(|id| self.chain(id).head == 0 && !self.is_leased(id)),
             _ => false,
         }
+    }
+
+    #[inline]
+    pub(super) fn is_leased(&self, id: ChainId) -> bool {
+        self.post(id.xid).lessees[id.family as usize].load(SeqCst) != 0
     }
 
     /// Puts first the transaction whose turn it is to be drained.
