@@ -70,8 +70,10 @@ class ScriptTest(unittest.TestCase):
 
     def test_an_unknown_or_contradicted_major_version(self):
         self.assertIn("must be one of: 15 17 18", self.make("postgres", "PG_MAJOR=14").stderr)
-        done = self.make("postgres", "PG_MAJOR=17", f"PG_SOURCE={CACHE / 'source'}")
-        self.assertRegex(done.stderr, r"PG_MAJOR is 17, but .* is PostgreSQL \d+")
+        source = CACHE / "source"
+        other = 18 if "PACKAGE_VERSION='17" in (source / "configure").read_text() else 17
+        done = self.make("postgres", f"PG_MAJOR={other}", f"PG_SOURCE={source}")
+        self.assertRegex(done.stderr, rf"PG_MAJOR is {other}, but .* is PostgreSQL \d+")
         self.assertFalse(self.cache.exists())
 
     @unittest.skipUnless(shutil.which("dpkg"), "dpkg compares the versions")
