@@ -28,7 +28,8 @@ pub(super) struct State {
     /// Published after the record, so a killed append leaves none.
     pub end: AtomicU64,
     // The rest means something only in a recoverable log.
-    entries: u32,
+    /// The table's length, and its complement. A shorter table would hide transactions.
+    entries: [u16; 2],
     pub free_entry: AtomicU32,
     /// How many marks there must always be room for.
     pub marks_owed: AtomicU64,
@@ -123,11 +124,12 @@ impl<'a> Log<'a> {
 
     fn make(region: Region<'a>, table_bytes: usize, signature: Signature) -> Result<Self, Error> {
         let origin = STATE_BYTES + table_bytes;
+        let entries = (table_bytes / size_of::<Entry>()) as u16;
         region.require(origin + STATE_BYTES)?;
         // SAFETY: the region is ours, aligned and large enough, and zeros are a valid state.
         unsafe {
             region.base().write_bytes(0, origin);
-            (*region.base().cast::<State>()).entries = (table_bytes / size_of::<Entry>()) as u32;
+            (*region.base().cast::<State>()).entries = [entries, !entries];
         }
         let mut log = Self { region, origin, is_split: false };
         log.state().start.store(origin as u64, Relaxed);
@@ -152,7 +154,9 @@ impl<'a> Log<'a> {
         let mut log = Self { region, origin: STATE_BYTES, is_split: false };
         let impossible = Error::damaged("the log's bounds are impossible", 0);
         if has_table {
-            log.origin += table_bytes(log.state().entries).map_err(|_| impossible)?;
+            let [entries, complement] = log.state().entries;
+            let table_bytes = table_bytes(entries.into()).ok().filter(|_| complement == !entries);
+            log.origin += table_bytes.ok_or(impossible)?;
             log.region.require(log.origin + STATE_BYTES).map_err(|_| impossible)?;
         }
         let (start, end) = log.bounds();

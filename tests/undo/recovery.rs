@@ -316,6 +316,15 @@ fn a_flipped_bit_is_reported_or_harmless() {
 }
 
 #[test]
+fn a_table_that_damage_has_shortened_is_refused() {
+    for entries in 1..TRANSACTIONS as u8 {
+        let mut memory = new_log(36);
+        bytes_of(&mut memory)[40] = entries;
+        assert_eq!(kind(Log::attach(Region::new(&mut memory))), Some(ErrorKind::Damaged));
+    }
+}
+
+#[test]
 fn a_full_log_stops_neither_a_commit_nor_the_settling_of_every_key() {
     for lines in 26..66 {
         let (mut memory, mut tracker) = (new_log(lines), new_tracker(6, 100));
