@@ -322,6 +322,30 @@ fn a_link_into_a_staged_tree_is_not_kept_because_its_undo_failed_once() {
     });
 }
 
+#[test]
+fn giving_up_on_a_write_through_one_name_does_not_hide_an_edit_from_another() -> Result<()> {
+    for is_new in [false, true] {
+        let (sim, _) = scene();
+        let (store, path) = (POWER.open(&sim)?, if is_new { "new" } else { "file" });
+        let mut transaction = store.begin()?;
+        if is_new {
+            transaction.create(path, b"", 0o644)?;
+        }
+        transaction.write(path, 0, b"our")?;
+        sim.state().machine.now += 10;
+        for deed in [Deed::Edit(0, b'O'), Deed::Link("link".as_ref())] {
+            outsider::intrude(&sim, path.as_ref(), deed).unwrap();
+        }
+        transaction.write("link", 2, b"!")?;
+        outsider::intrude(&sim, "link".as_ref(), Deed::Remove).unwrap();
+        transaction.rollback(false).and_then(|()| store.abandon("link"))?;
+        store.set_aside()?;
+        let kept = store.kept()?.into_iter().find(|kept| kept.path == Some(path.into())).unwrap();
+        assert_eq!(outsider::read(&sim, &kept.location), Some(b"Ou!".into()));
+    }
+    Ok(())
+}
+
 /// Undoing the mode again changes the file, after a kill has left the time of a write on it.
 #[test]
 fn a_rollback_that_is_killed_in_a_write_does_not_take_that_for_anothers() -> Result<()> {

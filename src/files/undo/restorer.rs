@@ -1,6 +1,7 @@
 //! All that undoing a chain does to the files: applying inverses, clearing their way, giving up on
 //! them, and making that durable. It knows nothing of their order.
 
+use std::collections::HashMap;
 use std::format;
 use std::sync::Arc;
 use std::vec::Vec;
@@ -9,7 +10,7 @@ use super::judge::{Author, Judge};
 use super::restore::{self, Entry, Obstacle};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
-use crate::files::evidence::{Doubt, OVERWRITTEN, Stamp, overwritten};
+use crate::files::evidence::{Doubt, OVERWRITTEN, Stamp, Time, overwritten};
 use crate::files::kept::{Keeper, to_path};
 use crate::files::pages::record::{Paged, Part};
 use crate::files::pages::undo::PageUndo;
@@ -21,6 +22,7 @@ use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Open, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
+use crate::os::memory;
 use crate::undo::Record;
 
 /// Another program's work, which can be kept so that an inverse may go on.
@@ -40,13 +42,15 @@ pub(super) struct Restorer<'r> {
     litter: Vec<(u64, Vec<u8>)>,
     /// The round has taken a staged tree back.
     has_tree: bool,
+    /// The files with a write that was given up on, and the time that each had before it.
+    unrestored: HashMap<[u64; 3], Time>,
 }
 
 impl<'r> Restorer<'r> {
     pub fn new(site: Site<'r>, xid: u64) -> Self {
-        let (directories, unsynced, pages, litter, has_tree) = Default::default();
+        let (directories, unsynced, pages, litter, has_tree, unrestored) = Default::default();
         let keeper = Keeper::new(site.root, xid);
-        Self { site, directories, unsynced, pages, keeper, litter, has_tree }
+        Self { site, directories, unsynced, pages, keeper, litter, has_tree, unrestored }
     }
 
     /// Says where the directories of the next record's paths are now.
@@ -75,6 +79,7 @@ impl<'r> Restorer<'r> {
     ) -> Result<()> {
         let is_copy = self.site.translation(record.position()).is_some();
         let doubt = Doubt { root: self.site.root, xid: record.xid(), is_copy };
+        self.unstamp(doubt, inverse)?;
         self.weigh(Judge { doubt, record, is_detoured }, inverse)?;
         let Self { site, directories, unsynced, pages, .. } = self;
         let Inverse::Paged(paged) = inverse else {
@@ -82,6 +87,23 @@ impl<'r> Restorer<'r> {
         };
         let paged = (paged, record.links().first() == Some(&0));
         pages.restore(*site, directories, unsynced, paged, is_aborted.then_some(doubt))
+    }
+
+    /// A write that was given up on under one name leaves its stamp, which would hide from the older
+    /// records under another name that some other program wrote before it.
+    fn unstamp(&mut self, doubt: Doubt<'_>, inverse: &Inverse<'_>) -> Result<()> {
+        let Self { site: Site { root, .. }, directories, unsynced, unrestored, .. } = self;
+        if let Some(file) = inverse.places().last().zip(inverse.identities().first())
+            && let Some(&time) = unrestored.get(&file.1.numbers())
+            && let Some((entry, stat)) =
+                Entry::holding(root, directories, file, |stat| doubt.stamp().is_on(stat))?
+        {
+            let changed = root.disk.change(entry.parent.fd, entry.name, Change::Modified(time));
+            changed.map_err(|errno| Error::io(errno, ""))?;
+            unrestored.remove(&file.1.numbers());
+            unsynced.add(root, &entry.parent, entry.name, &stat)?;
+        }
+        Ok(())
     }
 
     /// Keeps what the inverse would delete of another program's, and fails if it would overwrite any.
@@ -166,6 +188,10 @@ impl<'r> Restorer<'r> {
         record: &Record<'_>,
         inverse: &Inverse<'_>,
     ) -> Result<()> {
+        if let Some((contents, file)) = inverse.contents().zip(inverse.identities().first()) {
+            memory::grow_map(&mut self.unrestored, 1)?;
+            self.unrestored.insert(file.numbers(), contents.modified);
+        }
         let Self { site: Site { root, .. }, directories, unsynced, keeper, .. } = self;
         let (top, keeper) = asked.unwrap_or((b"", keeper));
         let path = inverse.path();
