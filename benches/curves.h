@@ -101,7 +101,6 @@ static inline void print_point_heading(const char *title) {
            "drained", "records", "syncs", "heap KB");
 }
 
-/* With RESCIND_BENCH_CSV set to an absolute path, the row is also added to that file. */
 static inline void print_point(const engine *engine, workload work, const point *at) {
     const char *keys = work.one_key ? "one key" : "N keys",
                *syncs = work.syncs ? "power" : "process";
@@ -112,13 +111,6 @@ static inline void print_point(const engine *engine, workload work, const point 
     print_duration(at->forward), print_duration(at->returned);
     print_duration(at->first_read), print_duration(at->drained);
     printf(" %7.0f %5.0f %8.0f\n", at->records_read, at->syncs, at->heap_bytes / 1024);
-    const char *path = getenv("RESCIND_BENCH_CSV");
-    if (!path) return;
-    FILE *csv = fopen(path, "a");
-    CHECK(csv);
-    fprintf(csv, "%s,%s,%s,%s,%zu,%.3g,%.3g,%.3g,%.3g\n", engine->name, ENDINGS[work.ending], keys,
-            syncs, work.count, at->forward, at->returned, at->first_read, at->drained);
-    CHECK(fclose(csv) == 0);
 }
 
 /* Makes each engine a directory, holding `keys` keys. */

@@ -8,7 +8,7 @@ BENCH_BASELINES_index := $(call baselines_of,pool)
 BENCH_BASELINES_writers := $(call baselines_of,files)
 BENCH_LIBS_store := -ldb -lsqlite3
 
-.PHONY: bench bench-python plots
+.PHONY: bench bench-python
 
 .SECONDEXPANSION:
 build/bench/%: benches/%.c $(C_HEADERS) $(wildcard benches/*.h benches/*/*.h) $$(call baselines_of,$$*) \
@@ -33,9 +33,3 @@ build/bench/trees: | build/bin/rescind
 build/bench/fs-transaction: benches/fs_transaction/Cargo.toml benches/fs_transaction/src/main.rs
 	$(CARGO) build --quiet --release --manifest-path $< --target-dir $(CARGO_TARGET_DIR)/peer
 	install -D $(CARGO_TARGET_DIR)/peer/release/peer $@
-
-# Draws docs/plots from the CSV that the store and files benchmarks write. Needs matplotlib.
-plots: build/bench/store build/bench/files
-	rm -f build/curves.csv
-	for bench in $^; do RESCIND_BENCH_CSV="$(CURDIR)/build/curves.csv" $$bench || exit 1; done
-	$(PYTHON) benches/plot.py build/curves.csv docs/plots
