@@ -245,6 +245,21 @@ fn extreme_numbers_in_a_checkpoint_never_overflow() {
     assert!(refused > 30, "{refused}");
 }
 
+#[test]
+fn extreme_numbers_in_the_stamps_only_have_the_index_built_again() {
+    for at in [8, 16, 24] {
+        let root = unpack("0.3", "closed.tar.gz");
+        let [checkpoint, mut stamps] = ["checkpoint.0", "stamps"]
+            .map(|name| fs::read(root.path().join(".rescind").join(name)).unwrap());
+        stamps[at..at + 8].fill(0xFF);
+        let salt = u64::from_le_bytes(checkpoint[24..32].try_into().unwrap());
+        let checksum = xxhash_rust::xxh3::xxh3_64_with_seed(&stamps[8..32], salt);
+        stamps[..8].copy_from_slice(&checksum.to_le_bytes());
+        fs::write(root.path().join(".rescind/stamps"), stamps).unwrap();
+        check_store(&root, true);
+    }
+}
+
 const SPILLED: [(Entry<'_>, &[u8]); 2] =
     [(Entry::new(7, b"", 10, 20), b"locks"), (Entry::new(1 << 40, b"order \xFF", 20, 30), b"")];
 

@@ -42,7 +42,8 @@ impl Header {
     pub(super) fn read(file: &File, salt: u64) -> Result<Option<Self>> {
         let mut header = Self::new_zeroed();
         file.read(0, header.as_mut_bytes()).doing("reading", FILE)?;
-        Ok((header.checksum == header.checksum(salt)).then_some(header))
+        let is_possible = (header.checkpoint | header.doubt[0] | header.doubt[1]) >> 63 == 0;
+        Ok((is_possible && header.checksum == header.checksum(salt)).then_some(header))
     }
 
     pub(super) fn write(file: &File, salt: u64, checkpoint: u64, doubt: [u64; 2]) -> Result<()> {
