@@ -1,11 +1,16 @@
 //! What was stored with a release opens, whole, in every later one. The samples in tests/format are
 //! never rewritten: `cargo test --test format -- --ignored` adds those of a new release.
 
+#[expect(dead_code, reason = "the rest serves the undo tests")]
+#[path = "undo/host.rs"]
+mod host;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use host::bytes_of;
 use rescind::pages::{Guard, Pages, View};
 use rescind::prepared::{Entry, Table, spill};
 use rescind::store::{Access, Options, Phase, Scope, Store, Transaction};
@@ -210,11 +215,6 @@ fn a_recoverable_log_of_release_0_3_undoes_only_what_was_pending() {
     assert_eq!(log.find_unfinished(None, &mut chains), Ok(2));
     log.recover(&mut chains[..2], &mut cells, usize::MAX).unwrap();
     assert_eq!(&cells.0, b"nn23");
-}
-
-fn bytes_of(memory: &mut [Line]) -> &mut [u8] {
-    // SAFETY: a line is plain bytes, and the borrow lasts as long as the result.
-    unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr().cast(), size_of_val(memory)) }
 }
 
 /// The fuzzer overflowed a count that it had planted under a good checksum.
