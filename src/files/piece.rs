@@ -61,6 +61,9 @@ impl Piece for Files {
         of: &mut Sessions,
         decision: Option<Decision>,
     ) -> Result<()> {
+        if let (Some(files), Some(_)) = (&mut of.files, decision) {
+            files.unsearched.search_all(&self.root, &mut files.directories)?;
+        }
         match (&mut of.pages, decision) {
             (None, _) => {}
             (Some(pages), None) => pages.forget_shares(&self.root)?,

@@ -78,6 +78,13 @@ pub struct Stat {
     pub is_mount_unique: bool,
 }
 
+impl Stat {
+    /// Most file systems count a directory's subdirectories among its links.
+    pub(crate) fn may_have_subdirectories(&self) -> bool {
+        self.file_type == FileType::Directory && self.links != 2
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Change<'a> {
     Mode(u32),

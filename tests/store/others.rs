@@ -252,3 +252,33 @@ fn a_store_changes_nothing_in_a_nested_one() {
     pending.rollback(true).and_then(|()| outer.settle("top/inner/file")).unwrap();
     assert_eq!(place.read("top/inner/file"), "top/inner/file");
 }
+
+#[test]
+fn a_store_in_a_large_tree_stops_the_commit_that_would_remove_it() {
+    let place = Place::with(&["top/", "top/inner/", "top/inner/file"]);
+    (0..100).for_each(|at| std::fs::create_dir(place.at(&format!("top/{at}"))).unwrap());
+    let inner = rescind::open(place.at("top/inner"), quiet()).unwrap();
+    let mut pending = inner.begin().unwrap();
+    pending.unlink("file").unwrap();
+    let outer = place.open();
+    for is_published in [false, true] {
+        let mut transaction = outer.begin().unwrap();
+        let remove = |transaction: &mut rescind::store::Transaction| match is_published {
+            true => transaction.stage("top").and_then(|tree| transaction.publish(tree)),
+            false => transaction.rmtree("top"),
+        };
+        remove(&mut transaction).unwrap();
+        for refused in [transaction.prepare(b"g"), transaction.commit()] {
+            let error = refused.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::OutsideRoot, "{error}");
+            assert!(error.to_string().contains(r#""top/inner" is the root of another"#), "{error}");
+        }
+        // A removal that has been taken back stops nothing.
+        let mut transaction = outer.begin().unwrap();
+        let savepoint = transaction.savepoint().unwrap();
+        remove(&mut transaction).and_then(|()| transaction.rollback_to(savepoint)).unwrap();
+        transaction.commit().unwrap();
+    }
+    pending.rollback(true).unwrap();
+    assert_eq!(place.read("top/inner/file"), "top/inner/file");
+}

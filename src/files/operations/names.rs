@@ -17,7 +17,6 @@ use super::values::{check_mode, creation_mode};
 use crate::ErrorKind;
 use crate::files::evidence::rough_size;
 use crate::files::hold::Unlogged;
-use crate::files::nested;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Ending, Found, Stop, check_text, outside};
 use crate::files::records::inverse::{Inverse, Likeness, Place};
@@ -209,7 +208,6 @@ impl<'a> Planner<'_, '_, 'a> {
     pub fn ready_to_hold(&mut self, found: Found) -> Result<Option<Found>, Stop> {
         self.guard.exclude_others(keys::inode(self.root, &found.existing()?))?;
         self.check_mounts(&found)?;
-        nested::refuse_beneath(self.root, &found)?;
         self.ready_to_move(found, Ok(()))
     }
 
@@ -223,6 +221,7 @@ impl<'a> Planner<'_, '_, 'a> {
 
     fn remove(&mut self, mut found: Found) -> Result<(), Stop> {
         let ((identity, key), held) = (self.claim(&mut found)?, self.new_held()?);
+        self.session.unsearched.search_or_add(self.root, &found, &held)?;
         self.moves(
             smallvec![found.name_key(), key],
             Inverse::Move([found.place(), held.place()], identity),

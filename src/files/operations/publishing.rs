@@ -85,6 +85,7 @@ impl Planner<'_, '_, '_> {
         if found.is_directory() {
             let Some(ready) = self.ready_to_hold(found)? else { return Ok(()) };
             found = ready;
+            self.session.unsearched.search_or_add(root, &found, held)?;
         }
         let old = found.stat.map(|_| self.claim(&mut found)).transpose()?;
         if old.is_some_and(|(_, key)| self.guard.round.touches(key)) {

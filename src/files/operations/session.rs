@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::vec::Vec;
 
 use crate::files::hold::{Held, Hold};
+use crate::files::nested::Unsearched;
 use crate::files::paths::directories::Directories;
 use crate::files::paths::resolve::Found;
 use crate::files::records::payload::ANYONES;
@@ -62,6 +63,7 @@ pub(crate) struct Session {
     /// By absolute path.
     pub staged: BTreeMap<PathBuf, Staging>,
     pub published: Published,
+    pub unsearched: Unsearched,
     /// The keys of the new files that are the transaction's whoever writes to them, once it asks.
     pub own_files: Option<BTreeSet<u64>>,
     /// Where the batch's last operation made a directory. It has a share in all above that.

@@ -195,7 +195,7 @@ pub(crate) fn resolve(
             }
             Some((FileType::Directory, stat)) => {
                 parent = directories.child(root, &parent, name, &stat)?;
-                if let Purpose::Change(_) = purpose {
+                if matches!(purpose, Purpose::Change(_)) && stat.may_have_subdirectories() {
                     parent.refuse_if_root(root)?;
                 }
                 ancestors.push((parent.key, parent.path.len()));
