@@ -157,13 +157,15 @@ impl<'a> Planner<'_, '_, 'a> {
                 "the file is another user's, so its time could not be restored",
             ));
         }
-        // A short stretch with no run of zeros has no hole, and goes into the first record.
+        // A short stretch with no hole goes into the first record. Only a run of zeros can be one.
         let length =
             Some(end.saturating_sub(start)).filter(|&length| length <= stretch_bytes(root));
         let mut bytes = memory::filled(0, length.unwrap_or(0) as usize)?;
         let read = root.disk.read(file.fd, start, &mut bytes)?;
-        let is_whole =
-            start + read as u64 >= end && !bytes.chunks_exact(256).any(|run| run == [0; 256]);
+        let is_solid = |(first, last)| first <= start && end <= last;
+        let is_whole = start + read as u64 >= end
+            && (!bytes.chunks_exact(256).any(|run| run == [0; 256])
+                || root.disk.next_data(file.fd, start)?.is_some_and(is_solid));
         let capabilities = self.capabilities(file.fd, b"")?;
         let before = Before {
             owner: false,
