@@ -18,7 +18,7 @@ use crate::os::disk::Reach;
 use crate::os::error::{Doing, Error, Result};
 use crate::os::home::Home;
 use crate::store::log::{self, MAX_EXTENTS};
-use crate::store::transactions::{Books, ChainId, Ledger, Stage};
+use crate::store::transactions::{Books, ChainId, Ledger, Stage, sequence_of, xid_of};
 
 /// What an open found. All zeros if the store was new, or already open in another process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,7 +129,7 @@ impl Recoverer<'_> {
         let found = abort_undecided(&mut ledger, trust, may_have_lost)?;
         let presumed = ledger.table.xids().into_iter().filter(|&xid| ledger.is_presumed(xid));
         let unprepared = found.aborted_transactions + presumed.count() as u64;
-        let next_xid = ledger.table.next_sequence() << 16;
+        let next_xid = xid_of(ledger.table.next_sequence(), 0);
         drop(ledger);
         if !is_read_only {
             let now = self.home.disk.now_exactly();
@@ -189,7 +189,7 @@ impl Recoverer<'_> {
         owners.retain(|xid| xid >> 63 == 0);
         owners.sort_unstable();
         if trust.nothing && !trust.is_lenient {
-            let unknown = &owners[owners.partition_point(|xid| xid >> 16 < next)..];
+            let unknown = &owners[owners.partition_point(|&xid| sequence_of(xid) < next)..];
             let was_never_opened = trust.is_sealed || !trust.is_same_boot;
             if unknown.windows(2).any(|pair| pair[0] == pair[1])
                 || (was_never_opened && !unknown.is_empty())
@@ -199,7 +199,7 @@ impl Recoverer<'_> {
         }
         owners.dedup();
         for &xid in &owners {
-            ledger.table.retire_sequence(xid >> 16);
+            ledger.table.retire_sequence(sequence_of(xid));
             if trust.nothing || trust.is_lenient {
                 H::distrust(self.home, xid)?;
             }

@@ -26,6 +26,16 @@ pub(crate) fn slot_of(xid: u64) -> usize {
     usize::from(xid as u16)
 }
 
+#[inline(always)]
+pub(crate) fn sequence_of(xid: u64) -> u64 {
+    xid >> u16::BITS
+}
+
+#[inline(always)]
+pub(crate) fn xid_of(sequence: u64, slot: usize) -> u64 {
+    sequence << u16::BITS | slot as u64
+}
+
 /// Whether so many records, or bytes for their marks, could belong to the largest log.
 pub(super) fn is_possible_count(count: u64) -> bool {
     count >> 40 == 0

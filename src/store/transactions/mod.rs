@@ -21,7 +21,9 @@ mod writer;
 mod writes;
 
 pub use about::MAX_LABEL_BYTES;
-pub(crate) use chain::{ChainId, FIRST_FILE_KIND, Family, KIND_COMMIT, KIND_MARK};
+pub(crate) use chain::{
+    ChainId, FIRST_FILE_KIND, Family, KIND_COMMIT, KIND_MARK, sequence_of, xid_of,
+};
 pub(crate) use index::MAX_LEVELS;
 pub(crate) use lease::{Lease, Leasing, Need};
 pub(crate) use ledger::{Books, Ledger, SavedTransaction};

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 use zerocopy::IntoBytes;
 
 use super::about::About;
-use super::chain::{ChainId, Family, Mark, slot_of};
+use super::chain::{ChainId, Family, Mark, sequence_of, slot_of, xid_of};
 use super::taken::Taken;
 use crate::os::error::Result;
 use crate::os::lock::Peers;
@@ -291,7 +291,7 @@ impl<'a> Table<'a> {
     pub(super) fn begin(&mut self) -> Result<Option<u64>> {
         let (lowest, in_use) = (self.state.lowest_free, self.state.in_use);
         let at = (lowest..in_use).find(|&at| self.xid_in(at).is_none()).unwrap_or(in_use);
-        let xid = self.next_sequence() << 16 | at as u64;
+        let xid = xid_of(self.next_sequence(), at);
         if at >= self.memory.capacity {
             return Ok(None);
         }
@@ -315,7 +315,7 @@ impl<'a> Table<'a> {
             fence(Release);
             self.state.in_use += 1;
         }
-        self.retire_sequence(xid >> 16);
+        self.retire_sequence(sequence_of(xid));
         let post = self.post(xid);
         post.lessees.iter().chain(&post.wanted_by).for_each(|id| id.store(0, Relaxed));
         post.owner.store(owner, Relaxed);
