@@ -324,26 +324,53 @@ fn a_link_into_a_staged_tree_is_not_kept_because_its_undo_failed_once() {
 
 #[test]
 fn giving_up_on_a_write_through_one_name_does_not_hide_an_edit_from_another() -> Result<()> {
-    for is_new in [false, true] {
+    for (path, is_paged) in [("file", false), ("file", true), ("new", false)] {
         let (sim, _) = scene();
-        let (store, path) = (POWER.open(&sim)?, if is_new { "new" } else { "file" });
+        let store = POWER.open(&sim)?;
         let mut transaction = store.begin()?;
-        if is_new {
-            transaction.create(path, b"", 0o644)?;
+        match (path, is_paged) {
+            ("new", _) => transaction.create(path, b"", 0o644)?,
+            (_, true) => store.pages(path, 2, None)?.resize(&mut transaction, 0)?,
+            _ => {}
         }
-        transaction.write(path, 0, b"our")?;
+        if !is_paged {
+            transaction.write(path, 0, b"our")?;
+        }
+        transaction.savepoint()?;
         sim.state().machine.now += 10;
         for deed in [Deed::Edit(0, b'O'), Deed::Link("link".as_ref())] {
             outsider::intrude(&sim, path.as_ref(), deed).unwrap();
         }
         transaction.write("link", 2, b"!")?;
         outsider::intrude(&sim, "link".as_ref(), Deed::Remove).unwrap();
-        transaction.rollback(false).and_then(|()| store.abandon("link"))?;
-        store.set_aside()?;
-        let kept = store.kept()?.into_iter().find(|kept| kept.path == Some(path.into())).unwrap();
-        assert_eq!(outsider::read(&sim, &kept.location), Some(b"Ou!".into()));
+        transaction.rollback(false)?;
+        let abandon = |sim: &Sim| POWER.open(sim)?.abandon("link").map(drop);
+        let mut machines = interrupted(&sim.synced(), abandon);
+        machines.extend(crashed(&sim.synced(), &[Crash::PowerCut; 4], abandon));
+        for sim in machines {
+            let store = POWER.open(&sim)?;
+            if store.drain().is_err() {
+                store.abandon(".")?;
+            }
+            let whole = store.kept()?.into_iter().find(|kept| !kept.is_partial);
+            let bytes = outsider::read(&sim, &whole.map_or(path.into(), |kept| kept.location));
+            assert_eq!(bytes.map(|bytes| bytes[0]), Some(b'O'), "{path}, {is_paged}");
+        }
     }
     Ok(())
+}
+
+#[test]
+fn removing_a_tree_takes_as_many_calls_whatever_its_size() {
+    let calls = [100, 400].map(|count| {
+        let (sim, _) = scene();
+        (0..count).for_each(|at| outsider::make(&sim, format!("parent/{at}").as_ref(), None));
+        let mut transaction = POWER.open(&sim).unwrap().begin().unwrap();
+        let before = sim.state().calls;
+        transaction.rmtree("parent").unwrap();
+        sim.state().calls - before
+    });
+    assert_eq!(calls[0], calls[1]);
 }
 
 /// Undoing the mode again changes the file, after a kill has left the time of a write on it.

@@ -24,6 +24,8 @@ pub(super) struct Judge<'j> {
     pub record: &'j Record<'j>,
     /// A detour has put the last of its file's replacements in the place of the record's own.
     pub is_detoured: bool,
+    /// See [`given_up`](super::given_up).
+    pub is_stamp_void: bool,
 }
 
 impl Judge<'_> {
@@ -39,6 +41,7 @@ impl Judge<'_> {
             0 | ANYONES => false,
             // The transaction gave it a further name, and that is now the last.
             _ if inverse.placed().is_none() => stat.links == 1,
+            _ if self.is_stamp_void => true,
             STAMPED => {
                 let born = if doubt.is_copy { 0 } else { stat.born };
                 !stamp.is_on(stat) && !doubt.may_lack_stamp(stat, born)

@@ -1,6 +1,7 @@
 //! Taking file operations back.
 
 pub(crate) mod detours;
+mod given_up;
 mod judge;
 mod order;
 pub(crate) mod restore;

@@ -1,35 +1,41 @@
 //! All that undoing a chain does to the files: applying inverses, clearing their way, giving up on
 //! them, and making that durable. It knows nothing of their order.
 
-use std::collections::HashMap;
 use std::format;
 use std::sync::Arc;
 use std::vec::Vec;
 
+use super::given_up::GivenUp;
 use super::judge::{Author, Judge};
 use super::restore::{self, Entry, Obstacle};
 use crate::ErrorKind;
 use crate::files::copies::origin::Site;
-use crate::files::evidence::{Doubt, OVERWRITTEN, Stamp, Time, overwritten};
+use crate::files::evidence::{Doubt, OVERWRITTEN, Stamp, overwritten};
 use crate::files::kept::{Keeper, to_path};
 use crate::files::pages::record::{Paged, Part};
 use crate::files::pages::undo::PageUndo;
 use crate::files::paths::directories::{Directories, Directory, Redirect};
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Place, Value};
-use crate::files::records::payload::ANYONES;
+use crate::files::records::payload::{ANYONES, EVIDENCE, STAMPED};
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Open, Stat};
 use crate::os::error::{Error, Result};
 use crate::os::file::File;
-use crate::os::memory;
 use crate::undo::Record;
+
+const HALF_ABANDONED: &str =
+    "the undo of a later write to the file, under another name, was abandoned; abandon this too";
 
 /// Another program's work, which can be kept so that an inverse may go on.
 pub(super) enum InTheWay<'a> {
     Entry(Obstacle<'a>),
     /// It wrote to the very file that is to be restored, which is paged or not.
     Bytes(Entry<'a>, Stat, bool),
+}
+
+fn is_stamped(write: &Record<'_>) -> bool {
+    write.offset() & EVIDENCE == STAMPED
 }
 
 pub(super) struct Restorer<'r> {
@@ -42,15 +48,14 @@ pub(super) struct Restorer<'r> {
     litter: Vec<(u64, Vec<u8>)>,
     /// The round has taken a staged tree back.
     has_tree: bool,
-    /// The files with a write that was given up on, and the time that each had before it.
-    unrestored: HashMap<[u64; 3], Time>,
+    given_up: GivenUp,
 }
 
 impl<'r> Restorer<'r> {
     pub fn new(site: Site<'r>, xid: u64) -> Self {
-        let (directories, unsynced, pages, litter, has_tree, unrestored) = Default::default();
+        let (directories, unsynced, pages, litter, has_tree, given_up) = Default::default();
         let keeper = Keeper::new(site.root, xid);
-        Self { site, directories, unsynced, pages, keeper, litter, has_tree, unrestored }
+        Self { site, directories, unsynced, pages, keeper, litter, has_tree, given_up }
     }
 
     /// Says where the directories of the next record's paths are now.
@@ -79,8 +84,11 @@ impl<'r> Restorer<'r> {
     ) -> Result<()> {
         let is_copy = self.site.translation(record.position()).is_some();
         let doubt = Doubt { root: self.site.root, xid: record.xid(), is_copy };
-        self.unstamp(doubt, inverse)?;
-        self.weigh(Judge { doubt, record, is_detoured }, inverse)?;
+        let is_stamp_void = is_aborted && self.is_stamp_void(record, inverse)?;
+        if is_stamp_void && inverse.placed().is_none() {
+            return Err(Error::new(ErrorKind::Unrestored, HALF_ABANDONED));
+        }
+        self.weigh(Judge { doubt, record, is_detoured, is_stamp_void }, inverse)?;
         let Self { site, directories, unsynced, pages, .. } = self;
         let Inverse::Paged(paged) = inverse else {
             return restore::restore(site.root, directories, unsynced, inverse, record.xid());
@@ -89,21 +97,23 @@ impl<'r> Restorer<'r> {
         pages.restore(*site, directories, unsynced, paged, is_aborted.then_some(doubt))
     }
 
-    /// A write that was given up on under one name leaves its stamp, which would hide from the older
-    /// records under another name that some other program wrote before it.
-    fn unstamp(&mut self, doubt: Doubt<'_>, inverse: &Inverse<'_>) -> Result<()> {
-        let Self { site: Site { root, .. }, directories, unsynced, unrestored, .. } = self;
-        if let Some(file) = inverse.places().last().zip(inverse.identities().first())
-            && let Some(&time) = unrestored.get(&file.1.numbers())
-            && let Some((entry, stat)) =
-                Entry::holding(root, directories, file, |stat| doubt.stamp().is_on(stat))?
-        {
-            let changed = root.disk.change(entry.parent.fd, entry.name, Change::Modified(time));
-            changed.map_err(|errno| Error::io(errno, ""))?;
-            unrestored.remove(&file.1.numbers());
-            unsynced.add(root, &entry.parent, entry.name, &stat)?;
-        }
-        Ok(())
+    /// Whether the inverse would trust its file's stamp, and a write that was given up on put that there.
+    fn is_stamp_void(&mut self, record: &Record<'_>, inverse: &Inverse<'_>) -> Result<bool> {
+        let keys = match inverse {
+            Inverse::Paged(paged @ Paged { part: Part::Image(_) | Part::Size { .. }, .. })
+                if paged.shape.guard.is_none() =>
+            {
+                std::slice::from_ref(&paged.file_key)
+            }
+            Inverse::Value(Value { contents: Some(_), .. }) if is_stamped(record) => record.keys(),
+            _ if inverse.placed().is_some() => record.keys(),
+            _ => return Ok(false),
+        };
+        self.given_up.follows(self.site.root, record, keys)
+    }
+
+    pub fn has_given_up_a_write(&mut self, xid: u64) -> Result<bool> {
+        self.given_up.any(self.site.root, xid)
     }
 
     /// Keeps what the inverse would delete of another program's, and fails if it would overwrite any.
@@ -188,11 +198,10 @@ impl<'r> Restorer<'r> {
         record: &Record<'_>,
         inverse: &Inverse<'_>,
     ) -> Result<()> {
-        if let Some((contents, file)) = inverse.contents().zip(inverse.identities().first()) {
-            memory::grow_map(&mut self.unrestored, 1)?;
-            self.unrestored.insert(file.numbers(), contents.modified);
+        let Self { site: Site { root, .. }, directories, unsynced, keeper, given_up, .. } = self;
+        if inverse.contents().is_some() && is_stamped(record) {
+            given_up.add(root, record, directories, unsynced)?;
         }
-        let Self { site: Site { root, .. }, directories, unsynced, keeper, .. } = self;
         let (top, keeper) = asked.unwrap_or((b"", keeper));
         let path = inverse.path();
         let failed = |errno| Error::io(errno, "keeping the original").in_file(path);

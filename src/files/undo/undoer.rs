@@ -391,6 +391,8 @@ impl<'u> Undoer<'u> {
         let last = last_key.map_or(Ok(0), |key| self.newest(key))?;
         if let (true, Some((_, there, parent))) = (last > next, there)
             && self.may_detour()?
+            // The detour would trust the last file's stamp.
+            && !self.restorer.has_given_up_a_write(xid)?
             && self.ends_run(last, inverse, &there)?
         {
             self.mark()?;
