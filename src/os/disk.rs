@@ -24,6 +24,8 @@ pub enum Open {
     Read,
     Write,
     ReadWrite,
+    /// The same, for a file of this user's. Reading it leaves its access time, and so its inode, alone.
+    Unseen,
     /// Read and write, made with mode 0600 if it is missing.
     Create,
     /// A new file with no name, in the directory named, with this mode before the umask.

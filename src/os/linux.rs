@@ -134,6 +134,7 @@ impl Disk for Linux {
             Open::Read => (OFlags::RDONLY | OFlags::NONBLOCK, 0),
             Open::Write => (OFlags::WRONLY | OFlags::NONBLOCK, 0),
             Open::ReadWrite => (OFlags::RDWR | OFlags::NONBLOCK, 0),
+            Open::Unseen => (OFlags::RDWR | OFlags::NONBLOCK | OFlags::NOATIME, 0),
             Open::Create => (OFlags::RDWR | OFlags::CREATE, 0o600),
             Open::Unnamed(mode) => (OFlags::RDWR | OFlags::TMPFILE, mode),
         };
@@ -372,7 +373,10 @@ impl Disk for Linux {
                     last_access: fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
                     last_modification: fs::Timespec { tv_sec, tv_nsec: nanoseconds.into() },
                 };
-                fs::utimensat(at, name, &times, at_flags(name))
+                match name {
+                    b"" => fs::futimens(at, &times),
+                    _ => fs::utimensat(at, name, &times, at_flags(name)),
+                }
             }
             Change::SetXattr(key, value) if name.is_empty() => {
                 fs::fsetxattr(at, key, value, no_flags)

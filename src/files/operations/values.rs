@@ -141,7 +141,9 @@ impl<'a> Planner<'_, '_, 'a> {
         }
         let (is_empty_write, end) = (start == end, end.min(stat.size_bytes));
         let open = |how| File::open(&root.disk, found.parent.fd, found.name(), how);
-        let file = match open(if start < end { Open::ReadWrite } else { Open::Write }) {
+        let is_own = stat.uid == root.disk.user();
+        let to_read_too = if is_own { Open::Unseen } else { Open::ReadWrite };
+        let file = match open(if start < end { to_read_too } else { Open::Write }) {
             Err(Errno::ACCESS) if open(Open::Write).is_ok() => {
                 return Err(irreversible(
                     "this user may not read the file, and so could not restore it",
@@ -152,7 +154,7 @@ impl<'a> Planner<'_, '_, 'a> {
         if is_empty_write {
             return Ok(());
         }
-        if stat.uid != root.disk.user() && !self.privileges()?.over_all_files {
+        if !is_own && !self.privileges()?.over_all_files {
             return Err(irreversible(
                 "the file is another user's, so its time could not be restored",
             ));
