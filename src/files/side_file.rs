@@ -67,14 +67,26 @@ impl<'a> SideFile<'a> {
 
     /// It is not yet synced.
     pub fn write(&self, parts: &[&[u8]]) -> Result<File> {
-        self.replace(parts, false)
+        self.replace(parts, |_| Ok(()))
     }
 
     pub fn write_durably(&self, parts: &[&[u8]]) -> Result<()> {
-        self.sync_name(&self.replace(parts, parts.iter().any(|part| !part.is_empty()))?)
+        self.write_durably_after(parts, None)
     }
 
-    fn replace(&self, parts: &[&[u8]], syncs: bool) -> Result<File> {
+    /// Makes a directory durable before the file takes its name. Coming after the sync of the
+    /// file's bytes, that costs next to nothing on a file system with a journal.
+    pub fn write_durably_after(&self, parts: &[&[u8]], directory: Option<Fd>) -> Result<()> {
+        let sync = |file: &File| {
+            if parts.iter().any(|part| !part.is_empty()) {
+                self.root.sync(file.fd)?;
+            }
+            directory.map_or(Ok(()), |directory| self.root.sync_directory(directory))
+        };
+        self.sync_name(&self.replace(parts, sync)?)
+    }
+
+    fn replace(&self, parts: &[&[u8]], sync: impl FnOnce(&File) -> Result<()>) -> Result<File> {
         let (&Self { root, dir, name }, new) = (self, [self.name, b".new"].concat());
         // One that is left over may be the last durable version, so it is never written to.
         let discard = || root.disk.change(dir, &new, Change::Unlink);
@@ -82,9 +94,7 @@ impl<'a> SideFile<'a> {
         let file = File::open(&root.disk, dir, &new, Open::Create).map_err(failed)?;
         let write = |end, part: &&[u8]| file.write(end, part).map(|()| end + part.len() as u64);
         let placed = parts.iter().try_fold(0, write).map_err(failed).and_then(|_| {
-            if syncs {
-                root.sync(file.fd)?;
-            }
+            sync(&file)?;
             match root.disk.change(dir, name, Change::MoveFrom(dir, &new)) {
                 Err(Errno::EXIST) => root.disk.change(dir, name, Change::ExchangeWith(dir, &new)),
                 moved => moved,

@@ -124,14 +124,22 @@ impl Detours {
         inverse.replaces_again() && self.taken.iter().any(is_voided_by)
     }
 
-    /// Writes one down. Load them again once it has been taken.
-    pub fn add(mut self, root: &Root, xid: u64, position: u64, last: Identity) -> Result<()> {
+    /// Writes one down. Load them again once it has been taken. The transaction may never have synced
+    /// the arrival of a file's last replacement, so that comes with its directory.
+    pub fn add(
+        mut self,
+        root: &Root,
+        xid: u64,
+        position: u64,
+        last: Option<(Identity, Fd)>,
+    ) -> Result<()> {
         let hold = hold::make_directory(root, xid).map_err(failed)?;
-        let [inode, born, generation] = last.numbers();
+        let (last, directory) = last.unzip();
+        let [inode, born, generation] = last.unwrap_or_default().numbers();
         let mut entry: Entry = [position, inode, born, generation, 0];
         entry[4] = xxh3_64(entry[..4].as_bytes());
         self.entries.push(entry);
-        SideFile::at(root, hold.fd, NAME).write_durably(&[self.entries.as_bytes()])
+        SideFile::at(root, hold.fd, NAME).write_durably_after(&[self.entries.as_bytes()], directory)
     }
 
     /// Writes down the detour of a directory that `mkdir` made, and moves it to the hold.
@@ -145,7 +153,7 @@ impl Detours {
         let (hold, name) =
             (hold::make_directory(root, xid).map_err(failed)?, name_of_made(position));
         root.sync(inventory::write_empty(root, (hold.fd, &name), place.path)?.fd)?;
-        self.add(root, xid, position, Identity::default())?;
+        self.add(root, xid, position, None)?;
         let moved = Change::MoveFrom(parent, place.split().1);
         root.disk.change(hold.fd, &[&name, UNDONE].concat(), moved).map_err(failed)
     }

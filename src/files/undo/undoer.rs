@@ -363,7 +363,7 @@ impl<'u> Undoer<'u> {
         self.mark()?;
         let detours = self.detours.take().unwrap_or_default();
         let taken = match made.is_staged {
-            true => detours.add(root, xid, position, *made),
+            true => detours.add(root, xid, position, None),
             false => detours.take_made(root, (xid, position), parent.fd, &place),
         };
         let is_undone = unless_fatal(taken)? && self.undo_one(record, inverse, None)?;
@@ -397,9 +397,7 @@ impl<'u> Undoer<'u> {
         {
             self.mark()?;
             let detours = self.detours.take().unwrap_or_default();
-            // The detour names the last file, whose arrival the transaction may never have synced.
-            let synced = root.sync_directory(parent.fd);
-            return unless_fatal(synced.and_then(|()| detours.add(root, xid, position, there)));
+            return unless_fatal(detours.add(root, xid, position, Some((there, parent.fd))));
         }
         let key = last_key.filter(|_| last > next).unwrap_or(next_key);
         self.undo_alone(key, last.max(next), depth + 1)
