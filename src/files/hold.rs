@@ -13,6 +13,7 @@ use std::vec::Vec;
 
 use super::inventory::{self, LIST, TOUCHED, UNDONE};
 use super::kept;
+use super::moved_in::{self, NOTE};
 use super::paths::directories::{Directories, Directory};
 use super::records::inverse::Place;
 use super::root::Root;
@@ -98,6 +99,8 @@ pub(crate) struct Hold {
     names_used: u64,
     directory: Option<Arc<Directory>>,
     has_ballast: bool,
+    /// How many [notes](moved_in) it may have.
+    pub notes: u64,
 }
 
 impl Hold {
@@ -168,6 +171,9 @@ impl Hold {
 
     /// The transaction has ended. What cannot be removed now is left to a later sweep.
     pub fn remove(self, root: &Root, xid: u64) {
+        if self.notes != 0 && rescue_files(root, xid).is_err() {
+            return;
+        }
         let names = (1..=self.names_used.min(LOOSE)).map(|number| loose(xid, number));
         for name in names.chain(self.has_ballast.then(|| loose(xid, BALLAST))) {
             let _ = delete(root, root.home.0, name.as_bytes());
@@ -178,7 +184,26 @@ impl Hold {
     }
 }
 
-/// Deletes what is held, but for what was moved into a stage.
+fn loose_notes(xid: u64) -> impl Iterator<Item = String> {
+    (1..=LOOSE).map(move |number| loose(xid, number) + NOTE)
+}
+
+/// It comes before any name is deleted, which could make another the last one of its file.
+fn rescue_files(root: &Root, xid: u64) -> Result<()> {
+    loose_notes(xid)
+        .try_for_each(|note| moved_in::rescue(root, xid, root.home.0, note.as_bytes()))?;
+    let Some(hold) = if_there(directory(root, xid)).map_err(kept::failed)? else { return Ok(()) };
+    let mut rescued = Ok(());
+    let listed = root.disk.list(hold.fd, b"", &mut |name| {
+        if name.ends_with(NOTE.as_bytes()) {
+            rescued = moved_in::rescue(root, xid, hold.fd, name);
+        }
+        rescued.is_ok()
+    });
+    rescued.and(listed.map_err(kept::failed))
+}
+
+/// Deletes what is held, but for what was moved into a staged tree.
 fn discard(root: &Root, xid: u64, dir: Fd, name: &[u8]) -> Io<()> {
     match root.disk.change(dir, name, Change::Unlink) {
         Err(Errno::ISDIR) => match inventory::rescue(root, xid, (dir, name)) {
@@ -238,6 +263,9 @@ pub(super) fn remove_quickly(root: &Root, xid: u64) {
 fn clear(root: &Root, xid: u64, has_committed: bool, with_trees: bool) -> bool {
     let (home, distrusted) = (root.home.0, loose(xid, DISTRUSTED));
     let Ok(mark) = if_there(root.disk.stat(home, distrusted.as_bytes())) else { return false };
+    if rescue_files(root, xid).is_err() {
+        return false;
+    }
     let dispose = |dir, name: &[u8]| match mark.is_some() && !has_committed {
         true => kept::keep_nameless(root, xid, dir, name),
         false if with_trees => discard(root, xid, dir, name),
@@ -298,7 +326,7 @@ pub(super) fn allocated_bytes(root: &Root, xid: u64) -> u64 {
 }
 
 pub(super) fn is_empty(root: &Root, xid: u64) -> bool {
-    let names = (1..=LOOSE).map(|number| loose(xid, number));
+    let names = (1..=LOOSE).map(|number| loose(xid, number)).chain(loose_notes(xid));
     let mut names = names.chain([loose(xid, BALLAST), loose(xid, DISTRUSTED), directory_name(xid)]);
     names.all(|name| root.disk.stat(root.home.0, name.as_bytes()) == Err(Errno::NOENT))
 }

@@ -13,7 +13,6 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 
 use super::kept::{self, Keeper};
-use super::paths::resolve::MAX_PATH_BYTES;
 use super::records::place::is_plain;
 use super::root::Root;
 use super::side_file::SideFile;
@@ -28,6 +27,8 @@ pub(crate) const LIST: &[u8] = b".list";
 pub(crate) const UNDONE: &[u8] = b".undone";
 /// The inodes that the transaction changed itself, after it had published a tree.
 pub(crate) const TOUCHED: &[u8] = b"touched";
+/// Stands for the path that a stage was to have.
+pub(crate) const UNKNOWN_PATH: &[u8] = b"staged";
 
 /// The coarsest clock that a file system has.
 const LONGEST_TICK: Duration = Duration::from_secs(2);
@@ -114,21 +115,20 @@ fn was_moved_in(stat: &Stat, top: &Stat) -> bool {
 
 /// If a name in the hold is that of a tree which was never published, keeps what was moved into it.
 pub(crate) fn rescue(root: &Root, xid: u64, (hold, name): (Fd, &[u8])) -> Result<()> {
-    let (list, mut bytes) = ([name, LIST].concat(), [0; size_of::<Head>() + MAX_PATH_BYTES]);
-    let file = SideFile::at(root, hold, &list).open(Open::Read).map_err(failed)?;
-    let count = file.read(0, &mut bytes).map_err(failed)?;
+    let file = SideFile::at(root, hold, &[name, LIST].concat()).open(Open::Read);
+    let bytes = file.and_then(|file| file.read_all()).map_err(failed)?;
     let top = root.disk.stat(hold, name).map_err(failed)?;
-    let path = match Head::read_from_prefix(&bytes[..count]) {
-        Ok((head, _)) if ![[top.inode, top.born], [0; 2]].contains(&head.top) => return Ok(()),
-        Ok((head, rest)) => rest.get(..head.path_bytes as usize).filter(|path| is_plain(path)),
-        Err(_) => None,
+    let path = match Inventory::parse(&bytes) {
+        Some(inventory) if inventory.top != [top.inode, top.born] => return Ok(()),
+        Some(inventory) => inventory.path,
+        // Until it is published, a power cut may leave anything in it.
+        None => UNKNOWN_PATH,
     };
     let (mut keeper, mut outcome) = (Keeper::new(root, xid), Ok(()));
     let walked = walk(root, (hold, name), |visit| {
         let stat = root.disk.stat(visit.dir, visit.name)?;
         if !visit.is_leaving && was_moved_in(&stat, &top) && outcome.is_ok() {
-            // A power cut may have taken the tree's path.
-            let path = [path.unwrap_or(b"staged"), visit.path].concat();
+            let path = [path, visit.path].concat();
             let kept = keeper.keep((visit.dir, visit.name), &path, &[Vec::new()]);
             outcome = kept.and_then(|keeping| root.sync_directory(keeping.fd));
             return Ok(false);

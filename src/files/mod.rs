@@ -30,6 +30,7 @@ mod hold;
 mod inventory;
 mod kept;
 mod methods;
+mod moved_in;
 mod nested;
 mod operations;
 pub mod pages;

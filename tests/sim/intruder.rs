@@ -129,18 +129,24 @@ impl Run {
             (0..5, _) => ops.push(without_marks(Op::random(&mut self.rng, &listing, &VARIETY))),
             _ => {}
         }
-        // A tree may be filled by moving a file into it.
+        // A stage may be filled by moving a file into it.
+        let is_stream = matches!(ops[0], Op::Stream(..));
         let source = self.rng.choice(&listing).filter(|_| self.rng.bool());
-        let source = source.filter(|it| !it.1 && matches!(ops[0], Op::Stage(..)));
+        let source = source.filter(|it| !it.1 && (is_stream || matches!(ops[0], Op::Stage(..))));
         // A name that a killed `link` has left in its hold would pass for one that lasts.
         let paths = Root::read(&self.sim).paths;
         let source = source.filter(|(source, _)| {
             let names = paths.values().filter(|&&id| id == paths[source]).count();
             self.sim.state().machine.inodes[&paths[source]].links as usize == names
+                // This disk may keep the move and lose a staged file's older note, as no journal does.
+                && (names == 1 || !is_stream)
         });
         self.trace(format_args!("{}, from {source:?}", operation::brief(&ops)));
         let fill = |path: &Path, data: Option<&[u8]>| {
             let moved = source.filter(|_| data.is_some()).map(|(source, _)| Path::new(source));
+            if moved.is_some() && is_stream {
+                outsider::intrude(&self.sim, path, Deed::Remove).unwrap();
+            }
             if moved.is_none_or(|it| outsider::intrude(&self.sim, it, Deed::Move(path)).is_err()) {
                 outsider::make(&self.sim, path, data);
             }

@@ -361,6 +361,24 @@ fn giving_up_on_a_write_through_one_name_does_not_hide_an_edit_from_another() ->
 }
 
 #[test]
+fn a_file_that_was_moved_into_a_staged_tree_outlives_a_power_cut() -> Result<()> {
+    let (sim, _) = scene();
+    sim.state().machine.now += 10;
+    let mut transaction = POWER.open(&sim)?.begin()?;
+    let moved = transaction.stage("parent/tree")?.join("moved");
+    outsider::intrude(&sim, "file".as_ref(), Deed::Move(&moved)).unwrap();
+    let mut kept = 0;
+    for sim in (0..100).map(|_| sim.after(Crash::PowerCut)) {
+        let store = POWER.open(&sim)?;
+        store.drain()?;
+        let location = store.kept()?.pop().map(|kept| kept.location).inspect(|_| kept += 1);
+        assert_eq!(outsider::read(&sim, &location.unwrap_or("file".into())), Some(b"old".into()));
+    }
+    assert!(kept > 10, "only {kept} moves lasted");
+    Ok(())
+}
+
+#[test]
 fn removing_a_tree_takes_as_many_calls_whatever_its_size() {
     let calls = [100, 400].map(|count| {
         let (sim, _) = scene();

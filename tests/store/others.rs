@@ -170,17 +170,23 @@ fn a_link_that_has_become_a_files_last_name_is_kept() {
 
 #[test]
 fn what_was_moved_into_a_stage_is_kept_unless_it_is_committed_in_its_place() {
-    for ending in ["unpublished", "killed", "committed unpublished", "a file"] {
+    let endings = ["unpublished", "killed", "committed unpublished", "published"];
+    // The hold has a directory from its fifth name on.
+    let stages = [("app/moved", 0), ("moved", 0), ("moved", 5)];
+    for (ending, (path, earlier)) in endings.iter().flat_map(|&it| stages.map(|stage| (it, stage)))
+    {
         let place = Place::with(&["only copy"]);
         let_the_clock_tick();
         let stage = |store: &Store| {
             let mut transaction = store.begin().unwrap();
-            let staged = match ending {
-                "a file" => transaction.stage_file("moved").unwrap(),
-                _ => transaction.stage("app").unwrap().join("moved"),
+            (0..earlier).for_each(|_| _ = transaction.stage_file("unused").unwrap());
+            let staged = match path {
+                "moved" => transaction.stage_file(path).unwrap(),
+                _ => transaction.stage("app").unwrap(),
             };
-            fs::rename(place.at("only copy"), &staged).unwrap();
-            (ending == "a file").then(|| transaction.publish(staged).unwrap());
+            let file = if staged.is_dir() { staged.join("moved") } else { staged.clone() };
+            fs::rename(place.at("only copy"), file).unwrap();
+            (ending == "published").then(|| transaction.publish(staged).unwrap());
             transaction
         };
         match ending {
@@ -188,7 +194,7 @@ fn what_was_moved_into_a_stage_is_kept_unless_it_is_committed_in_its_place() {
             "committed unpublished" => stage(&place.open()).commit().unwrap(),
             _ => stage(&place.open()).rollback(true).unwrap(),
         }
-        let (store, path) = (place.open(), if ending == "a file" { "moved" } else { "app/moved" });
+        let store = place.open();
         store.drain().unwrap();
         assert_eq!(kept(&place, &store), [(path.into(), "only copy".into())], "{ending}");
     }

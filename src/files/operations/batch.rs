@@ -7,6 +7,7 @@ use super::planner::{Guard, Plan, Planner};
 use super::round::{Round, Work};
 use super::step::{Action, Step};
 use crate::ErrorKind;
+use crate::files::moved_in;
 use crate::files::paths::resolve::Stop;
 use crate::files::records::inverse::Inverse;
 use crate::files::undo::undoer;
@@ -65,6 +66,8 @@ fn add_operation<'a>(
     added.and_then(|()| round.finish(work)).map_err(|error| error.in_file(&staging.target))?;
     if staging.is_directory {
         work.session.published.logged(work.writer.head(Family::Files)?);
+    } else if moved_in::remove_note(work.site.root, &staging.held).is_ok() {
+        work.session.hold.notes -= 1;
     }
     Ok(())
 }

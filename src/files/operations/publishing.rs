@@ -17,6 +17,7 @@ use crate::ErrorKind;
 use crate::files::evidence::{Stamp, fingerprint, nanoseconds};
 use crate::files::inventory;
 use crate::files::kept::to_path;
+use crate::files::moved_in;
 use crate::files::paths::keys;
 use crate::files::paths::resolve::{Ending, Found, Stop, outside};
 use crate::files::records::inverse::{Identity, Inverse, Likeness};
@@ -198,8 +199,8 @@ impl Work<'_> {
         let (disk, hold, name) = (&root.disk, held.directory.fd, held.name());
         disk.change(hold, name, Change::MoveFrom(found.parent.fd, scratch)).map_err(move_error)?;
         let born = inventory::begin(root, (hold, name), &found.path)?;
-        // Or a power cut could leave it under its scratch name, and full.
-        self.session.unsynced.add_directory(root, &found.parent)?;
+        // Or a power cut could leave it full, and under its scratch name or with no inventory.
+        self.session.unsynced.add_directory(root, &held.directory)?;
         self.session.unsynced.sync(root)?;
         let old = found.stat.filter(|_| found.is_directory());
         let modes =
@@ -221,6 +222,10 @@ impl Work<'_> {
             disk.change(file.fd, b"", Change::Mode(given)).map(|()| Some((given, old.mode)))
         };
         let modes = build().map_err(move_error)?;
+        if self.session.own_files.is_none() {
+            self.session.hold.notes += 1;
+            moved_in::write_note(root, &held, born, &found).map_err(move_error)?;
+        }
         Ok(Staging { held, target: found.path, is_directory: false, born, modes, last_mode: None })
     }
 
