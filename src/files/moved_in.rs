@@ -9,11 +9,12 @@ use std::vec::Vec;
 use super::hold::Held;
 use super::inventory::UNKNOWN_PATH;
 use super::kept::{Keeper, failed};
+use super::paths::directories::Directories;
 use super::paths::resolve::Found;
 use super::records::place::is_plain;
 use super::root::Root;
 use crate::os::disk::{Change, Fd, Io, Stat, if_there};
-use crate::os::error::Result;
+use crate::os::error::{Error, Result};
 
 /// After the staged file's name.
 pub(super) const NOTE: &str = ".staged";
@@ -31,8 +32,10 @@ pub(super) fn write_note(root: &Root, held: &Held, born: u64, target: &Found) ->
     root.disk.change(held.directory.fd, &note_of(held), Change::Symlink(&text))
 }
 
-pub(super) fn remove_note(root: &Root, held: &Held) -> Io<()> {
-    root.disk.change(held.directory.fd, &note_of(held), Change::Unlink)
+/// Says whether there was one.
+pub(super) fn remove_note(root: &Root, held: &Held) -> Result<bool> {
+    let removed = if_there(root.disk.change(held.directory.fd, &note_of(held), Change::Unlink));
+    Ok(removed.map_err(|errno| Error::io(errno, ""))?.is_some())
 }
 
 /// Keeps the file beside a note, if it was moved there, and removes the note.
@@ -42,18 +45,21 @@ pub(super) fn rescue(root: &Root, xid: u64, dir: Fd, note: &[u8]) -> Result<()> 
     };
     let name = &note[..note.len() - NOTE.len()];
     let stat = if_there(root.disk.stat(dir, name)).map_err(failed)?;
-    if let Some(path) = stat.and_then(|stat| path_if_moved_in(&text, &stat)) {
+    if let Some(path) = stat.and_then(|stat| path_if_moved_in(root, &text, &stat)) {
         let keeping = Keeper::new(root, xid).keep((dir, name), path, &[Vec::new()])?;
         root.sync_directory(keeping.fd)?;
     }
     root.disk.change(dir, note, Change::Unlink).map_err(failed)
 }
 
-fn path_if_moved_in<'t>(note: &'t [u8], stat: &Stat) -> Option<&'t [u8]> {
+fn path_if_moved_in<'t>(root: &Root, note: &'t [u8], stat: &Stat) -> Option<&'t [u8]> {
     let mut fields = note.splitn(3, |&byte| byte == b' ');
     let mut number = || str::from_utf8(fields.next()?).ok()?.parse::<u64>().ok();
-    // A crash may leave the note of a file that was published, beside the original.
     let (born, original) = (number()?, number()?);
     let path = fields.next().filter(|path| is_plain(path)).unwrap_or(UNKNOWN_PATH);
-    (stat.born < born && stat.links == 1 && stat.inode != original).then_some(path)
+    // A power cut may bring back the note of a file that was published, beside the one that it replaced.
+    let was_replaced = stat.inode == original
+        && born < root.store.writes().losses().of_anyone
+        && Directories::default().stat(root, path).is_ok();
+    (stat.born < born && stat.links == 1 && !was_replaced).then_some(path)
 }

@@ -379,6 +379,27 @@ fn a_file_that_was_moved_into_a_staged_tree_outlives_a_power_cut() -> Result<()>
 }
 
 #[test]
+fn a_file_that_was_moved_onto_a_staged_one_is_kept_wherever_its_publishing_stops() {
+    for target in ["file", "parent/new"] {
+        let (start, _) = scene();
+        start.state().machine.now += 10;
+        let publish = |sim: &Sim| {
+            let mut transaction = POWER.open(sim)?.begin()?;
+            let staged = transaction.stage_file(target)?;
+            outsider::intrude(sim, &staged, Deed::Remove).unwrap();
+            outsider::intrude(sim, "file".as_ref(), Deed::Move(&staged)).unwrap();
+            transaction.publish(staged)
+        };
+        for sim in interrupted(&start, publish) {
+            let store = POWER.open(&sim).unwrap();
+            store.drain().unwrap();
+            let location = store.kept().unwrap().pop().map_or("file".into(), |kept| kept.location);
+            assert_eq!(outsider::read(&sim, &location), Some(b"old".into()), "{target}");
+        }
+    }
+}
+
+#[test]
 fn removing_a_tree_takes_as_many_calls_whatever_its_size() {
     let calls = [100, 400].map(|count| {
         let (sim, _) = scene();

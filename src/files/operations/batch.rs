@@ -66,7 +66,7 @@ fn add_operation<'a>(
     added.and_then(|()| round.finish(work)).map_err(|error| error.in_file(&staging.target))?;
     if staging.is_directory {
         work.session.published.logged(work.writer.head(Family::Files)?);
-    } else if moved_in::remove_note(work.site.root, &staging.held).is_ok() {
+    } else if moved_in::remove_note(work.site.root, &staging.held)? {
         work.session.hold.notes -= 1;
     }
     Ok(())

@@ -17,7 +17,7 @@ use crate::files::pages::undo::PageUndo;
 use crate::files::paths::directories::{Directories, Directory, Redirect};
 use crate::files::paths::keys;
 use crate::files::records::inverse::{Identity, Inverse, Place, Value};
-use crate::files::records::payload::{ANYONES, EVIDENCE, STAMPED};
+use crate::files::records::payload::{ANYONES, EVIDENCE, MOVED_IN, STAMPED};
 use crate::files::unsynced::Unsynced;
 use crate::os::disk::{Change, Errno, FileType, Open, Stat};
 use crate::os::error::{Error, Result};
@@ -248,9 +248,11 @@ impl<'r> Restorer<'r> {
     }
 
     /// Notes what a settled record leaves in the hold.
-    pub fn note_litter(&mut self, inverse: &Inverse<'_>) {
+    pub fn note_litter(&mut self, record: &Record<'_>, inverse: &Inverse<'_>) {
         self.has_tree |= inverse.placed().is_some_and(|placed| placed.is_staged);
-        self.litter.extend(inverse.litter().map(|place| (place.parent_inode, place.path.to_vec())));
+        // If one that was moved in is there, it was never published, and is kept with the hold's removal.
+        let litter = inverse.litter().filter(|_| record.offset() & EVIDENCE != MOVED_IN);
+        self.litter.extend(litter.map(|place| (place.parent_inode, place.path.to_vec())));
     }
 
     pub fn sync(&mut self) -> Result<()> {

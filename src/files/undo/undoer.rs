@@ -444,7 +444,7 @@ impl<'u> Undoer<'u> {
             Err(error) if self.overcome(record, &inverse, error.clone(), policy)? => {}
             Err(_) => return Ok(false),
         }
-        self.restorer.note_litter(&inverse);
+        self.restorer.note_litter(record, &inverse);
         self.round.add(&mut self.lease, record, &footprint);
         self.round.writes_pages = writes_pages.or(self.round.writes_pages);
         Ok(true)
