@@ -132,6 +132,7 @@ fn stores_of_version_1_open() {
     }
     check_in_each_way("0.3", "private_and_erased.tar.gz", check_private_and_erased);
     check_in_each_way("0.3", "idle.tar.gz", check_idle);
+    check_in_each_way("0.3", "half_abandoned.tar.gz", check_half_abandoned);
 }
 
 fn check_in_each_way(release: &str, name: &str, check: fn(&TempDir, bool)) {
@@ -192,6 +193,16 @@ fn check_idle(root: &TempDir, commits: bool) {
     if commits { transaction.commit() } else { transaction.rollback(true) }.unwrap();
     assert_eq!(listing(root), if commits { "made 644 Theirs" } else { "made 644 theirs" });
     assert!(store.verify().unwrap() > 0);
+}
+
+fn check_half_abandoned(root: &TempDir, _: bool) {
+    let store = open(root, Access::Existing);
+    let stuck = store.drain().unwrap_err();
+    assert!(stuck.to_string().contains("under another name, was abandoned"), "{stuck}");
+    store.abandon("half").and_then(|_| store.drain()).unwrap();
+    assert_eq!(listing(root), "half 644 Ou!");
+    let mut names = fs::read_dir(root.path().join(".rescind")).unwrap().flatten();
+    assert!(!names.any(|entry| entry.file_name().to_string_lossy().starts_with("hold-")));
 }
 
 /// Pages of one byte.
@@ -389,6 +400,25 @@ fn fill_private_and_erased(store: &Store) -> rescind::store::Result<()> {
     store.erase()
 }
 
+/// Another program wrote between two writes, and the later was abandoned. Returns a transaction
+/// that has a staged file.
+fn fill_half_abandoned(store: &Store, root: &Path) -> rescind::store::Result<Transaction> {
+    let mut committed = store.begin()?;
+    committed.create("half", b"old", 0o644)?;
+    committed.commit()?;
+    let mut aborted = store.begin()?;
+    aborted.write("half", 0, b"our")?;
+    aborted.savepoint()?;
+    fs::write(root.join("half"), "Our").unwrap();
+    fs::hard_link(root.join("half"), root.join("link")).unwrap();
+    aborted.write("link", 2, b"!")?;
+    fs::remove_file(root.join("link")).unwrap();
+    aborted.rollback(false).and_then(|()| store.abandon("link"))?;
+    let mut unfinished = store.begin()?;
+    unfinished.stage_file("made")?;
+    Ok(unfinished)
+}
+
 /// Page 0 is committed, and 1 settled out of turn. Page 2 is aborted, and 3 is an open transaction's.
 fn fill_undo_log(memory: &mut [Line]) -> Result<(), rescind::Error> {
     let mut log = Log::init_recoverable(Region::new(memory), 4)?;
@@ -435,6 +465,10 @@ fn write_samples() {
     fs::write(root.path().join("made"), "theirs").unwrap();
     transaction.rollback(true).and_then(|()| store.close()).unwrap();
     tar(root.path(), "-czf", &sample(NEWEST, "idle.tar.gz"), &rest);
+
+    let root = tempfile::tempdir().unwrap();
+    let _unfinished = fill_half_abandoned(&open(&root, Access::Create), root.path()).unwrap();
+    tar(root.path(), "-czf", &sample(NEWEST, "half_abandoned.tar.gz"), &rest);
 
     let mut memory = [Line::ZERO; 32];
     fill_undo_log(&mut memory).unwrap();
