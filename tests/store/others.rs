@@ -262,7 +262,7 @@ fn a_store_changes_nothing_in_a_nested_one() {
 #[test]
 fn a_store_in_a_large_tree_stops_the_commit_that_would_remove_it() {
     let place = Place::with(&["top/", "top/inner/", "top/inner/file"]);
-    (0..100).for_each(|at| std::fs::create_dir(place.at(&format!("top/{at}"))).unwrap());
+    (0..100).for_each(|at| fs::create_dir(place.at(format!("top/{at}"))).unwrap());
     let inner = rescind::open(place.at("top/inner"), quiet()).unwrap();
     let mut pending = inner.begin().unwrap();
     pending.unlink("file").unwrap();
