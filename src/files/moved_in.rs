@@ -6,7 +6,6 @@
 use std::format;
 use std::vec::Vec;
 
-use super::hold::Held;
 use super::inventory::UNKNOWN_PATH;
 use super::kept::{Keeper, failed};
 use super::paths::directories::Directories;
@@ -21,20 +20,25 @@ pub(super) const NOTE: &str = ".staged";
 /// XFS has the shortest links, of 1,024 bytes.
 const MOST_PATH_BYTES: usize = 960;
 
-fn note_of(held: &Held) -> Vec<u8> {
-    [held.name(), NOTE.as_bytes()].concat()
+fn note_of(staged: &[u8]) -> Vec<u8> {
+    [staged, NOTE.as_bytes()].concat()
 }
 
-pub(super) fn write_note(root: &Root, held: &Held, born: u64, target: &Found) -> Io<()> {
+pub(super) fn write_note(
+    root: &Root,
+    (dir, name): (Fd, &[u8]),
+    born: u64,
+    target: &Found,
+) -> Io<()> {
     let original = target.stat.map_or(0, |old| old.inode);
     let path = if target.path.len() <= MOST_PATH_BYTES { &target.path } else { UNKNOWN_PATH };
     let text = [format!("{born} {original} ").as_bytes(), path].concat();
-    root.disk.change(held.directory.fd, &note_of(held), Change::Symlink(&text))
+    root.disk.change(dir, &note_of(name), Change::Symlink(&text))
 }
 
 /// Says whether there was one.
-pub(super) fn remove_note(root: &Root, held: &Held) -> Result<bool> {
-    let removed = if_there(root.disk.change(held.directory.fd, &note_of(held), Change::Unlink));
+pub(super) fn remove_note(root: &Root, dir: Fd, name: &[u8]) -> Result<bool> {
+    let removed = if_there(root.disk.change(dir, &note_of(name), Change::Unlink));
     Ok(removed.map_err(|errno| Error::io(errno, ""))?.is_some())
 }
 

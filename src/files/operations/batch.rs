@@ -64,9 +64,10 @@ fn add_operation<'a>(
     let (staging, identity) = work.seal(staged)?;
     let added = add(work, round, None, index, &mut |planner| planner.publish(&staging, identity));
     added.and_then(|()| round.finish(work)).map_err(|error| error.in_file(&staging.target))?;
+    let held = &staging.held;
     if staging.is_directory {
         work.session.published.logged(work.writer.head(Family::Files)?);
-    } else if moved_in::remove_note(work.site.root, &staging.held)? {
+    } else if moved_in::remove_note(work.site.root, held.directory.fd, held.name())? {
         work.session.hold.notes -= 1;
     }
     Ok(())

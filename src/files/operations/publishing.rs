@@ -224,7 +224,8 @@ impl Work<'_> {
         let modes = build().map_err(move_error)?;
         if self.session.own_files.is_none() {
             self.session.hold.notes += 1;
-            moved_in::write_note(root, &held, born, &found).map_err(move_error)?;
+            moved_in::write_note(root, (held.directory.fd, held.name()), born, &found)
+                .map_err(move_error)?;
         }
         Ok(Staging { held, target: found.path, is_directory: false, born, modes, last_mode: None })
     }
